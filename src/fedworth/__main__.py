@@ -1,0 +1,3 @@
+from fedworth.cli import main
+
+main()

@@ -1,0 +1,37 @@
+"""Refusals."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from numbers import Integral
+from typing import TypeVar
+
+T = TypeVar("T")
+
+
+class FedworthError(Exception):
+    """A refusal. Its message names the cause and the cure."""
+
+
+def choose(kind: str, name: str, options: Mapping[str, T]) -> T:
+    """Look an option up by the name that a user typed."""
+    if not isinstance(name, str) or name.lower() not in options:
+        raise FedworthError(f"There is no {kind} {name!r}. Choose from: {', '.join(options)}.")
+    return options[name.lower()]
+
+
+def whole_number(what: str, number: object, least: int) -> int:
+    if isinstance(number, bool) or not isinstance(number, Integral) or int(number) < least:
+        raise FedworthError(f"{what} must be a whole number of at least {least}, not {number!r}.")
+    return int(number)
+
+
+@contextmanager
+def refusing(problem: str, *causes: type[Exception]) -> Iterator[None]:
+    """Turn another library's exceptions into a one-line refusal that starts with `problem`."""
+    try:
+        yield
+    except FedworthError:
+        raise
+    except causes as error:
+        detail = " ".join(str(error).split()) or type(error).__name__
+        raise FedworthError(f"{problem}: {detail}") from error

@@ -1,0 +1,54 @@
+"""A game: coalitions in, utilities out."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from fedworth.clients import Client
+from fedworth.errors import FedworthError, refusing
+from fedworth.results import Provenance
+
+Coalitions = NDArray[np.bool_]  # [coalitions, clients]
+Floats = NDArray[np.float64]
+Utility = Callable[[Coalitions], ArrayLike]
+
+
+class Game(ABC):
+    """What each coalition of `clients` would have scored."""
+
+    clients: tuple[Client, ...]
+    provenance = Provenance()
+    batch = 4096  # the most coalitions to ask for at once
+    NOT_FINITE = "the function returned NaN or infinity"  # the cause to name when a utility is not finite
+
+    @abstractmethod
+    def scores(self, coalitions: Coalitions) -> Floats:
+        """One row per coalition: its utility, then its utility without each fold of the test set.
+
+        Estimators are linear in the utilities, so the extra columns carry the test set's noise
+        through to the values. A game with no test set has the first column only.
+        """
+
+    def __call__(self, coalitions: Coalitions) -> Floats:
+        return self.scores(np.asarray(coalitions, bool))[:, 0]
+
+
+class FunctionGame(Game):
+    """A user's utility function, played by the clients 0..n-1."""
+
+    def __init__(self, utility: Utility, n: int) -> None:
+        self.clients = tuple(range(n))
+        self._utility = utility
+
+    def scores(self, coalitions: Coalitions) -> Floats:
+        answer = self._utility(coalitions.copy())
+        with refusing("The utility must return numbers", TypeError, ValueError):
+            utilities = np.asarray(answer, float)
+        if utilities.shape not in ((len(coalitions),), (len(coalitions), 1)):
+            raise FedworthError(
+                f"The utility must return one number per coalition: it was given {len(coalitions)} "
+                f"and returned the shape {utilities.shape}."
+            )
+        return utilities.reshape(-1, 1)

@@ -1,0 +1,86 @@
+"""What every evaluator does, and the one that works for any module."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from fedworth import progress
+from fedworth.evaluators.metrics import Metric
+from fedworth.evaluators.network import Network
+from fedworth.evaluators.test_set import TestSet
+from fedworth.mixtures import Mixtures
+
+STACKED_NUMBERS = 2**27  # of the models held at once
+_OBSERVED_NUMBERS = 2**25
+
+
+class Outputs(NamedTuple):
+    models: slice
+    rows: slice
+    values: Tensor  # [models, outputs, rows]
+
+
+class Evaluator(ABC):
+    """Scores many models on one test set. Evaluators differ only in how they get the outputs."""
+
+    name: str
+
+    def __init__(self, network: Network, test: TestSet, metric: Metric) -> None:
+        self.network, self.test, self.metric = network, test, metric
+
+    @abstractmethod
+    def outputs(self, models: Mixtures) -> Iterator[Outputs]:
+        """Every model's outputs on every row, in blocks of any size and order."""
+
+    @abstractmethod
+    def numbers_per_model(self, models: Mixtures) -> int:
+        """The memory that `outputs` takes for each model."""
+
+    @torch.no_grad()
+    def scores(self, models: Mixtures) -> Tensor:
+        """[models, 1 + folds] on the CPU. A model with a non-finite output scores NaN."""
+        at_once = min(
+            STACKED_NUMBERS // max(1, self.numbers_per_model(models)),
+            _OBSERVED_NUMBERS // (self.test.rows * self.metric.kept),
+        )
+        groups = -(-len(models) // max(1, at_once))
+        size = -(-len(models) // groups)
+        return torch.cat([self._scores(models[start : start + size]) for start in range(0, len(models), size)])
+
+    def _scores(self, models: Mixtures) -> Tensor:
+        observed = torch.empty(
+            self.test.rows, self.metric.kept, len(models), dtype=self.network.dtype, device=self.network.device
+        )
+        sums = observed.new_zeros(len(models))
+        with progress.task(f"Testing {len(models):,} models", len(models) * self.test.rows) as advance:
+            for block in self.outputs(models):
+                sums[block.models] += block.values.sum((1, 2))
+                observed[block.rows, :, block.models] = self.metric.observe(block.values, block.rows).permute(2, 1, 0)
+                advance(len(block.values) * block.values.shape[2])
+        broken = ~sums.isfinite()
+        observed[:, :, broken] = 0
+        return self.metric.scores(observed).cpu().masked_fill(broken[:, None].cpu(), torch.nan)
+
+
+class GeneralEvaluator(Evaluator):
+    """Loads each model into the user's module and runs it."""
+
+    name = "general"
+
+    def numbers_per_model(self, models: Mixtures) -> int:
+        return models.span.parameters
+
+    def outputs(self, models: Mixtures) -> Iterator[Outputs]:
+        for index, values in enumerate(plain_outputs(self.network, self.test, models)):
+            yield Outputs(slice(index, index + 1), slice(0, self.test.rows), values[None])
+
+
+def plain_outputs(network: Network, test: TestSet, models: Mixtures) -> Iterator[Tensor]:
+    """Each model's [outputs, rows]."""
+    stacked = models.stacked()
+    for index in range(len(models)):
+        network.load({key: stack[index] for key, stack in stacked.items()})
+        yield torch.cat([network(batch).T for batch in test.batches], dim=1)

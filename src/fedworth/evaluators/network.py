@@ -1,0 +1,98 @@
+"""A private copy of the user's model."""
+
+import copy
+from collections.abc import Mapping
+from itertools import chain
+
+import torch
+from torch import Tensor, nn
+
+from fedworth.errors import FedworthError, refusing
+from fedworth.run.states import State, match_keys
+
+
+class Network:
+    """The user's model in evaluation mode and at least float32, addressed by the run's keys.
+
+    Whatever the run did not record, such as a frozen backbone, stays as the user's model has it.
+    """
+
+    def __init__(self, model: nn.Module, initial: State, device: str | torch.device) -> None:
+        if not isinstance(model, nn.Module):
+            raise FedworthError(f"The model must be a torch.nn.Module, not this {type(model).__name__}.")
+        self.device = find_device(device)
+        self.dtype = torch.float64 if any(p.dtype == torch.float64 for p in model.parameters()) else torch.float32
+        with refusing("Cannot copy the model", Exception):
+            self.module = private_copy(model).to(self.device, self.dtype)
+        self.module.eval()
+
+        own = dict(chain(self.module.named_buffers(remove_duplicate=False), self.module.state_dict(keep_vars=True).items()))
+        names = match_keys(initial, own, "The model does not match the run. The run", "the model")
+        self.tensors = {key: own[name] for key, name in names.items()}
+        for key, tensor in self.tensors.items():
+            if nn.parameter.is_lazy(tensor):
+                raise FedworthError(f"The model's {key!r} has no shape yet. Run the model once first.")
+            if tensor.shape != initial[key].shape:
+                raise FedworthError(
+                    f"The model does not match the run: {key!r} has the shape {list(tensor.shape)} "
+                    f"in the model and {list(initial[key].shape)} in the run."
+                )
+        self.load(initial)
+
+    def parameters_and_buffers(self, keys: list[str]) -> tuple[list[str], list[str]]:
+        """Sort `keys` in two, leaving out counters and the second names of tied weights."""
+        distinct = {id(self.tensors[key]): key for key in reversed(keys) if self.tensors[key].is_floating_point()}
+        trained = {id(parameter) for parameter in self.module.parameters()}
+        return (
+            [key for identity, key in reversed(distinct.items()) if identity in trained],
+            [key for identity, key in reversed(distinct.items()) if identity not in trained],
+        )
+
+    def unrecorded(self) -> list[str]:
+        """Trainable parameters that the run knows nothing of."""
+        recorded = set(map(id, self.tensors.values()))
+        return [name for name, p in self.module.named_parameters() if p.requires_grad and id(p) not in recorded]
+
+    @torch.no_grad()
+    def load(self, state: Mapping[str, Tensor]) -> None:
+        for key, tensor in state.items():
+            self.tensors[key].copy_(tensor)
+
+    @torch.no_grad()
+    def __call__(self, inputs: Tensor) -> Tensor:
+        """The outputs [rows, outputs] for one batch."""
+        with refusing(f"The model fails on the test set ({inputs.dtype}, {list(inputs.shape)})", Exception):
+            # A copy, because a forward pass may change its input in place.
+            outputs = self.module(inputs.clone())
+        return as_rows(outputs, len(inputs)).to(self.dtype)
+
+
+def as_rows(outputs: object, rows: int) -> Tensor:
+    if not isinstance(outputs, Tensor):
+        raise FedworthError(f"The model must return a tensor, not this {type(outputs).__name__}.")
+    # A model that ends in squeeze() drops the row dimension of a batch of one.
+    if (rows > 1 and outputs.shape[:1] != (rows,)) or sum(size > 1 for size in outputs.shape) > 1 + (rows > 1):
+        raise FedworthError(
+            f"The model must return one row of outputs for each input, but gave the shape "
+            f"{list(outputs.shape)} for {rows} inputs."
+        )
+    return outputs.reshape(rows, -1)
+
+
+def private_copy(model: nn.Module) -> nn.Module:
+    while isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel) or hasattr(model, "_orig_mod"):
+        model = model.get_submodule("_orig_mod" if hasattr(model, "_orig_mod") else "module")
+    # deepcopy refuses tensors with a history, which weight_norm and cached activations leave on modules.
+    attributes = (value for module in model.modules() for value in vars(module).values())
+    detached = {id(t): t.detach().clone() for t in attributes if isinstance(t, Tensor) and not t.is_leaf}
+    return copy.deepcopy(model, detached)
+
+
+def find_device(device: str | torch.device) -> torch.device:
+    if device == "auto":
+        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    with refusing(f"There is no device {device!r}", RuntimeError, TypeError):
+        found = torch.device(device)
+    if found.type != "cpu" and (found.type != "cuda" or (found.index or 0) >= torch.cuda.device_count()):
+        raise FedworthError(f"The device {str(device)!r} is not available. Use 'auto', 'cpu' or a CUDA device that exists.")
+    return found

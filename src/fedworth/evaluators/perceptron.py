@@ -1,0 +1,122 @@
+"""The tuned evaluator.
+
+A first layer's output is linear in its weights. So it is computed for a few basis vectors and
+mixed for each model, in blocks that stay in the processor's cache. Later layers are exact.
+"""
+
+from collections.abc import Iterator
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor
+
+from fedworth.evaluators.base import Evaluator, Outputs
+from fedworth.evaluators.low_rank import factorise
+from fedworth.evaluators.metrics import Metric
+from fedworth.evaluators.network import Network
+from fedworth.evaluators.test_set import TestSet
+from fedworth.evaluators.tracing import Linear, Perceptron
+from fedworth.mixtures import Mixtures, Span
+from fedworth.run.states import State
+
+# The most that a model's first layer may be off, as a part of its distance from the initial model.
+TOLERANCE = 2e-3
+# A job of fewer multiplications than this is quick anyway, so it is done to float32's precision.
+SMALL_JOB = 5e10
+_ROUNDING = 1e-6
+_CACHED_NUMBERS = {"cpu": 2**19, "cuda": 2**27}
+
+
+class PerceptronEvaluator(Evaluator):
+    name = "perceptron"
+
+    def __init__(self, network: Network, test: TestSet, metric: Metric, perceptron: Perceptron) -> None:
+        super().__init__(network, test, metric)
+        self._first, self._rest = perceptron.first, perceptron.rest
+        self._features = torch.cat(perceptron.features)
+        self._units, self._inputs = network.tensors[self._first.weight].shape
+        self._later_keys = [key for step in self._rest if isinstance(step, Linear) for key in _keys(step)]
+        self._coordinates: WeakKeyDictionary[Span, Tensor] = WeakKeyDictionary()
+
+    def numbers_per_model(self, models: Mixtures) -> int:
+        return sum(self.network.tensors[key].numel() for key in [*_keys(self._first), *self._later_keys])
+
+    def outputs(self, models: Mixtures) -> Iterator[Outputs]:
+        later = self._tensors(models, self._later_keys)
+        mixing, basis = self._factorise(models)
+        first = self._tensors(Mixtures(models.span, basis), _keys(self._first), origin=basis[:, 0])
+
+        cached = _CACHED_NUMBERS[self.network.device.type]
+        widest = max([self._units, *(later[key].shape[1] for key in later)])
+        block_rows = max(32, _floor_power_of_two(cached // (2 * min(len(basis), 64) * self._units)))
+        block_models = max(1, cached // (widest * block_rows))
+        groups = [slice(start, start + block_models) for start in range(0, len(models), block_models)]
+        weights = [{key: stack[group] for key, stack in later.items()} for group in groups]
+        for rows, projected in self._project(first, block_rows):
+            blocks = []
+            for group, tensors in zip(groups, weights, strict=True):
+                hidden = projected[group] if mixing is None else mixing[group] @ projected
+                blocks.append(self._finish(hidden.view(len(hidden), self._units, -1), tensors))
+            yield Outputs(slice(0, len(models)), rows, torch.cat(blocks))
+
+    def _factorise(self, models: Mixtures) -> tuple[Tensor | None, Tensor]:
+        """`mixing @ basis` in place of the coefficients; no mixing where that would not be quicker."""
+        # Mixing costs rank · (inputs + models) for each unit and row, against inputs · models.
+        most = self._inputs * len(models) // (self._inputs + len(models)) - 2
+        if most < 1:
+            return None, models.coefficients
+        job = len(models) * self.test.rows * self._units * self._inputs
+        factors = factorise(
+            models.coefficients[:, 1:],
+            self._coordinates_of(models.span)[1:],
+            TOLERANCE if job > SMALL_JOB else _ROUNDING,
+            most,
+        )
+        if factors is None:
+            return None, models.coefficients
+        mixing, basis = factors
+        mixing = torch.cat([models.coefficients[:, :1], mixing], dim=1)
+        return mixing.to(self._features), torch.block_diag(basis.new_ones(1, 1), basis)  # type: ignore[no-untyped-call]
+
+    def _coordinates_of(self, span: Span) -> Tensor:
+        """The span's first layers, with each weight scaled by the size of the input that it meets."""
+        if span not in self._coordinates:
+            sizes = (self._features.square().mean(0).sqrt().cpu(), torch.ones(()))
+            scales = {key: size for key, size in zip(_keys(self._first), sizes, strict=False) if key in span.shapes}
+            self._coordinates[span] = span.coordinates(scales)
+        return self._coordinates[span]
+
+    def _tensors(self, models: Mixtures, keys: list[str], origin: Tensor | None = None) -> State:
+        """Stacked tensors on the device. One that training never changed is the network's own."""
+        stacked = {key: stack.to(self.network.device) for key, stack in models.stacked(keys).items()}
+        for key in set(keys) - stacked.keys():
+            fixed = self.network.tensors[key].expand(len(models), *self.network.tensors[key].shape)
+            stacked[key] = fixed if origin is None else (fixed.movedim(0, -1) * origin.to(fixed)).movedim(-1, 0)
+        return stacked
+
+    def _project(self, first: State, block_rows: int) -> Iterator[tuple[slice, Tensor]]:
+        """The first layer's outputs [basis, units · rows], a block of rows at a time."""
+        weight = first[self._first.weight].reshape(-1, self._inputs)
+        bias = first[self._first.bias].reshape(-1, 1) if self._first.bias else weight.new_zeros(1, 1)
+        for start in range(0, self.test.rows, block_rows):
+            features = self._features[start : start + block_rows]
+            projected = torch.addmm(bias, weight, features.T)
+            yield slice(start, start + len(features)), projected.view(-1, self._units * len(features))
+
+    def _finish(self, values: Tensor, tensors: State) -> Tensor:
+        for step in self._rest:
+            if not isinstance(step, Linear):
+                values = step(values)
+            elif step.bias:
+                values = torch.baddbmm(tensors[step.bias][:, :, None], tensors[step.weight], values)
+            else:
+                values = torch.bmm(tensors[step.weight], values)
+        return values
+
+
+def _keys(layer: Linear) -> list[str]:
+    return [layer.weight, layer.bias] if layer.bias else [layer.weight]
+
+
+def _floor_power_of_two(number: int) -> int:
+    return 1 << max(0, number.bit_length() - 1)

@@ -1,0 +1,9 @@
+"""What would coalition S have scored? docs/methods.md defines each game."""
+
+from fedworth.games.one_round import OneRound
+from fedworth.games.recorded import RecordedGame
+from fedworth.games.replay import Replay
+
+GAMES: dict[str, type[RecordedGame]] = {game.name: game for game in (Replay, OneRound)}
+
+__all__ = ["GAMES", "RecordedGame"]

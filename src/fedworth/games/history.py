@@ -1,0 +1,42 @@
+"""Who sent which row of a run's span."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from fedworth.run import Run
+
+
+@dataclass(frozen=True)
+class Turn:
+    """One round, without the clients whose weight in it was 0."""
+
+    step: int  # the row of the server's step
+    clients: Tensor  # their places in `run.clients`
+    updates: Tensor  # the rows of their updates
+    weights: Tensor
+
+    def shares(self, members: Tensor) -> Tensor:
+        """[coalitions, clients present]: each one's part in the coalition's mean. All 0 if none is a member."""
+        weights = members[:, self.clients] * self.weights
+        total = weights.sum(1, keepdim=True)
+        return weights / torch.where(total > 0, total, 1)
+
+    def complete(self, members: Tensor) -> Tensor:
+        """Which coalitions hold everyone present, and so took the server's own step."""
+        return members[:, self.clients].all(1)
+
+
+def turns(run: Run) -> list[Turn]:
+    """The rounds that had replies, in `RecordedSpan`'s order of rows."""
+    places = {client: place for place, client in enumerate(run.clients)}
+    found, step = [], 1
+    for round_ in run.rounds:
+        if round_.weights:
+            weights = torch.tensor(list(round_.weights.values()), dtype=torch.float64)
+            clients = torch.tensor([places[client] for client in round_.weights])
+            counted = weights.nonzero().flatten()
+            found.append(Turn(step, clients[counted], step + 1 + counted, weights[counted]))
+        step += 1 + len(round_.weights)
+    return found

@@ -1,0 +1,129 @@
+"""Reading a run."""
+
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fedworth import files, progress
+from fedworth.clients import Client, as_client, in_order
+from fedworth.errors import FedworthError, refusing
+from fedworth.run import manifest
+from fedworth.run.manifest import Manifest
+from fedworth.run.states import State
+from fedworth.run.tensor_files import TensorFile
+
+
+@dataclass(frozen=True)
+class Round:
+    number: int  # from 1
+    weights: dict[Client, float]  # of those who took part
+
+
+@dataclass(frozen=True)
+class Simulation:
+    """What a simulated run carries so that it can be valued on its own."""
+
+    settings: dict[str, Any]
+    inputs: Tensor
+    labels: Tensor
+
+
+@dataclass(frozen=True)
+class Step:
+    """What one round did to one tensor."""
+
+    round: Round
+    key: str
+    before: Tensor  # the global model's
+    sent: list[Tensor]  # the clients', in the order of `round.weights`
+    after: Tensor
+
+
+class Run:
+    """A recorded run. Opening it checks every file against its hash."""
+
+    def __init__(self, path: files.PathLike) -> None:
+        self.path = Path(path)
+        self._manifest = Manifest.of(self.path)
+        self.fingerprint = self._manifest.fingerprint
+        self.size = self._verify()  # bytes
+        self.shapes = {key: tensor.shape for key, tensor in self.initial().items()}
+        self.rounds = tuple(map(self._round, range(1, self._manifest.rounds + 1)))
+        self.clients = in_order(client for round_ in self.rounds for client in round_.weights)
+
+    def initial(self) -> State:
+        """The global model before the first round."""
+        return dict(TensorFile(self.path / manifest.INITIAL))
+
+    def latest(self) -> State:
+        """The global model after the last round."""
+        state: State = {}
+        for round_ in reversed(self.rounds):
+            stored = self._open(round_.number)
+            names = {key: f"{manifest.AGGREGATE}/{key}" for key in self.shapes.keys() - state.keys()}
+            state |= {key: stored[name] for key, name in names.items() if name in stored}
+            if len(state) == len(self.shapes):
+                break
+        return self.initial() | state
+
+    def simulation(self) -> Simulation | None:
+        if manifest.SIMULATION not in self._manifest.sha256:
+            return None
+        stored = TensorFile(self.path / manifest.SIMULATION)
+        return Simulation(stored.header, stored["inputs"], stored["labels"])
+
+    def steps(self, keys: Sequence[str]) -> Iterator[Step]:
+        """Each round's effect on each of `keys`. Whoever left a key out left it unchanged."""
+        current = self.initial()
+        for round_ in self.rounds:
+            stored = self._open(round_.number)
+            for key in keys:
+                before = current[key]
+                sent = [stored.get(f"{slot}/{key}", before) for slot in range(len(round_.weights))]
+                current[key] = stored.get(f"{manifest.AGGREGATE}/{key}", before)
+                yield Step(round_, key, before, sent, current[key])
+
+    def changed_keys(self) -> list[str]:
+        """The keys that a client or the server changed at least once."""
+        unchanged = list(self.shapes)
+        changed: set[str] = set()
+        for step in self.steps(unchanged):
+            if step.key not in changed and any(not torch.equal(step.before, t) for t in [*step.sent, step.after]):
+                changed.add(step.key)
+            if len(changed) == len(unchanged):
+                break
+        return [key for key in self.shapes if key in changed]
+
+    def _open(self, number: int) -> TensorFile:
+        return TensorFile(self.path / manifest.round_file(number))
+
+    def _round(self, number: int) -> Round:
+        header = self._open(number).header
+        with refusing(f"Round {number} of {self.path} lists no weights", TypeError, KeyError, ValueError):
+            return Round(number, {as_client(client): float(weight) for client, weight in header["weights"]})
+
+    def _verify(self) -> int:
+        def check(name: str) -> int:
+            path = self.path / name
+            with refusing(f"Cannot read {path}", OSError):
+                if not path.is_file():
+                    raise FedworthError(f"The run {self.path} is damaged: {name} is missing.")
+                if files.sha256(path) != self._manifest.sha256[name]:
+                    raise FedworthError(
+                        f"The run {self.path} is damaged: {name} was truncated or altered, and no longer "
+                        "has the SHA-256 in the manifest. Restore it from a copy."
+                    )
+                return path.stat().st_size
+
+        size = 0
+        names = self._manifest.sha256
+        with progress.task("Checking hashes", len(names)) as advance, ThreadPoolExecutor(4) as pool:
+            for file_size in pool.map(check, names):
+                size += file_size
+                advance(1)
+        return size

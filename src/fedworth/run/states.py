@@ -1,0 +1,69 @@
+"""State dicts as users hand them over."""
+
+import re
+from collections.abc import Collection, Iterable, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fedworth.errors import FedworthError, refusing
+
+State = dict[str, Tensor]
+# Added by DataParallel, DistributedDataParallel and torch.compile.
+_WRAPPERS = re.compile(r"^(?:module\.|_orig_mod\.)+|(?<=\.)_orig_mod\.")
+
+
+def as_tensor(data: Any) -> Tensor:
+    """A CPU tensor that shares memory with `data` where it can."""
+    if isinstance(data, Tensor):
+        return data.detach().cpu()
+    return torch.from_numpy(np.require(data, requirements=["C_CONTIGUOUS", "WRITEABLE"]))
+
+
+def is_finite(tensor: Tensor) -> bool:
+    if not tensor.is_floating_point() or not tensor.numel():
+        return True
+    return all(extreme.isfinite() for extreme in tensor.aminmax())
+
+
+def match_keys(keys: Iterable[str], known: Collection[str], owner: str, other: str) -> dict[str, str]:
+    """For each of the `owner`'s keys, the known key that it means, whatever wrappers prefixed either."""
+    unwrapped = {_WRAPPERS.sub("", key): key for key in known}
+    matches = {}
+    for key in keys:
+        match = key if key in known else unwrapped.get(_WRAPPERS.sub("", key))
+        if match is None:
+            raise FedworthError(f"{owner} has the key {key!r}, which {other} lacks.")
+        matches[key] = match
+    if len(set(matches.values())) < len(matches):
+        raise FedworthError(f"{owner} has the same key twice, under different prefixes.")
+    return matches
+
+
+def checked_state(given: object, owner: str, shapes: Mapping[str, torch.Size] | None = None) -> State:
+    """`given` as finite tensors. With `shapes`, it must fit them, and takes their keys."""
+    if not isinstance(given, Mapping) or not given or not all(isinstance(key, str) for key in given):
+        kind = "an empty one" if isinstance(given, Mapping) and not given else f"this {type(given).__name__}"
+        raise FedworthError(f"{owner} must be a state dict of named tensors, not {kind}.")
+    names = match_keys(given, shapes or given, owner, "the initial model")
+    state = {}
+    for key, data in given.items():
+        with refusing(f"{owner} holds no tensor of numbers at {key!r}", TypeError, ValueError, RuntimeError):
+            tensor = as_tensor(data)
+            if tensor.is_complex() or tensor.is_quantized or tensor.layout != torch.strided:
+                raise TypeError("complex, quantised and sparse tensors are not supported")
+            finite = is_finite(tensor)
+        if shapes and tensor.shape != shapes[names[key]]:
+            raise FedworthError(
+                f"{owner} has the shape {list(tensor.shape)} at {key!r}, "
+                f"where the initial model has {list(shapes[names[key]])}."
+            )
+        if not finite:
+            raise FedworthError(
+                f"{owner} has non-finite numbers (NaN or infinity) at {key!r}. "
+                "If that is a constant, such as a mask, leave it out; otherwise training diverged."
+            )
+        state[names[key]] = tensor
+    return state

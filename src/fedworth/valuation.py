@@ -1,0 +1,55 @@
+"""The one entry point: from a recorded run to its clients' values."""
+
+from typing import Any
+
+import torch
+from torch import nn
+
+from fedworth.architectures import ARCHITECTURES
+from fedworth.errors import FedworthError, choose
+from fedworth.estimators import Plan
+from fedworth.evaluators.metrics import METRICS
+from fedworth.files import PathLike
+from fedworth.games import GAMES
+from fedworth.results import Result
+from fedworth.run import Run
+
+
+def value(
+    run: PathLike | Run,
+    model: nn.Module | None = None,
+    test: Any = None,
+    *,
+    game: str = "replay",
+    estimator: str = "auto",
+    metric: str = "accuracy",
+    budget: int | None = None,
+    seed: int = 0,
+    device: str | torch.device = "auto",
+) -> Result:
+    """Each client's Shapley value in a recorded run, with a 95% interval.
+
+    `model` is the module that was trained; it is copied, never changed. `test` is a pair
+    (inputs, labels), a Dataset or a DataLoader. A simulated run brings both with it.
+    `budget` is the most distinct coalitions to score.
+    """
+    game_type, metric_type = choose("game", game, GAMES), choose("metric", metric, METRICS)
+    run = run if isinstance(run, Run) else Run(run)
+    if not run.clients:
+        raise FedworthError(f"The run {run.path} has no rounds with any client in them, so there is nothing to value.")
+    plan = Plan(len(run.clients), estimator, budget, seed)
+    if model is None or test is None:
+        model, test = _from_simulation(run, model, test)
+    return plan.solve(game_type(run, model, test, metric_type, plan.seed, device))
+
+
+def _from_simulation(run: Run, model: nn.Module | None, test: Any) -> tuple[nn.Module, Any]:
+    simulation = run.simulation()
+    if simulation is None:
+        missing = " and ".join(name for name, given in [("model", model), ("test set", test)] if given is None)
+        raise FedworthError(f"The run {run.path} was not simulated, so valuing it needs your {missing}.")
+    if model is None:
+        build = choose("built-in model", simulation.settings["model"], ARCHITECTURES)
+        with torch.random.fork_rng(devices=[]):
+            model = build(simulation.inputs.shape[1:], simulation.settings["classes"])
+    return model, (simulation.inputs, simulation.labels) if test is None else test
