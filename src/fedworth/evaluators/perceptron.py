@@ -34,7 +34,7 @@ class PerceptronEvaluator(Evaluator):
         super().__init__(network, test, metric)
         self._first, self._rest = perceptron.first, perceptron.rest
         self._features = torch.cat(perceptron.features)
-        self._units, self._inputs = network.tensors[self._first.weight].shape
+        self._units, self._inputs = map(int, network.tensors[self._first.weight].shape)
         self._later_keys = [key for step in self._rest if isinstance(step, Linear) for key in _keys(step)]
         self._coordinates: WeakKeyDictionary[Span, Tensor] = WeakKeyDictionary()
 
@@ -68,7 +68,7 @@ class PerceptronEvaluator(Evaluator):
         job = len(models) * self.test.rows * self._units * self._inputs
         factors = factorise(
             models.coefficients[:, 1:],
-            self._coordinates_of(models.span)[1:],
+            self._coordinates_of(models.span)[1:-1],
             TOLERANCE if job > SMALL_JOB else _ROUNDING,
             most,
         )
@@ -76,13 +76,15 @@ class PerceptronEvaluator(Evaluator):
             return None, models.coefficients
         mixing, basis = factors
         mixing = torch.cat([models.coefficients[:, :1], mixing], dim=1)
-        return mixing.to(self._features), torch.block_diag(basis.new_ones(1, 1), basis)  # type: ignore[no-untyped-call]
+        return mixing.to(self._features), torch.block_diag(basis.new_ones(1, 1), basis)
 
     def _coordinates_of(self, span: Span) -> Tensor:
         """The span's first layers, with each weight scaled by the size of the input that it meets."""
         if span not in self._coordinates:
             sizes = (self._features.square().mean(0).sqrt().cpu(), torch.ones(()))
-            scales = {key: size for key, size in zip(_keys(self._first), sizes, strict=False) if key in span.shapes}
+            scales = {
+                key: size for key, size in zip(_keys(self._first), sizes, strict=False) if key in span.shapes
+            }
             self._coordinates[span] = span.coordinates(scales)
         return self._coordinates[span]
 
@@ -91,7 +93,9 @@ class PerceptronEvaluator(Evaluator):
         stacked = {key: stack.to(self.network.device) for key, stack in models.stacked(keys).items()}
         for key in set(keys) - stacked.keys():
             fixed = self.network.tensors[key].expand(len(models), *self.network.tensors[key].shape)
-            stacked[key] = fixed if origin is None else (fixed.movedim(0, -1) * origin.to(fixed)).movedim(-1, 0)
+            stacked[key] = (
+                fixed if origin is None else (fixed.movedim(0, -1) * origin.to(fixed)).movedim(-1, 0)
+            )
         return stacked
 
     def _project(self, first: State, block_rows: int) -> Iterator[tuple[slice, Tensor]]:

@@ -1,20 +1,88 @@
-"""Whether a client's updates show training."""
+"""Whether a client's updates show training, judged by their directions alone."""
+
+import math
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+from torch.nn.functional import normalize
 
-from fedworth.games.history import Turn
+from fedworth.games.history import Turn, evenly_spaced, sent_rows
+
+_FAINT = 0.1
+_HONEST = 0.2  # a cosine that honest clients nearly always pass
+_STEADY = 0.5
+_ROUNDING = 1e-5
+_EXAMINED = 16  # updates of each client
 
 
-def shows_training(turns: list[Turn], vectors: Tensor, globals_: Tensor, clients: int, parameters: int) -> Tensor:
+@dataclass(frozen=True)
+class Evidence:
+    """One flag for each client. Where the run cannot tell, a client has neither."""
+
+    trained: Tensor
+    untrained: Tensor
+
+
+def weigh_evidence(
+    turns: list[Turn], vectors: Tensor, level: Tensor, clients: int, parameters: int
+) -> Evidence:
+    """Training shows as a likeness to other clients' updates that chance would not give.
+
+    `vectors` are the span's coordinates, and `level` those of a vector of ones. Only updates of
+    the same or earlier rounds are compared: later ones react to noise, and so come to resemble it.
+    """
+    steps = vectors[[turn.step for turn in turns]]
+    models = vectors[0] + steps.cumsum(0) - steps
+    directions = normalize(vectors[torch.cat([turn.updates for turn in turns])], dim=1, eps=1e-300)
     owners = torch.cat([turn.clients for turn in turns])
-    parts = []
-    for turn, model in zip(turns, globals_ + vectors[0]):
-        updates = vectors[turn.updates]
-        axis = torch.nn.functional.normalize(model, dim=0)
-        rest = updates - torch.outer(updates @ axis, axis)
-        ok = rest.norm(dim=1, keepdim=True) > 1e-3 * updates.norm(dim=1, keepdim=True) + 1e-6 * model.norm()
-        parts.append(torch.nn.functional.normalize(rest, dim=1) * ok)
-    units = torch.cat(parts)
-    best = ((units @ units.T).abs() * (owners[:, None] != owners)).amax(1)
-    return torch.zeros(clients).double().scatter_reduce(0, owners, best, "amax") > min(6 / max(parameters,1)**0.5, 0.1)
+    dates = torch.cat([torch.full_like(turn.clients, round_) for round_, turn in enumerate(turns)])
+
+    likeness, sent = torch.zeros(clients, dtype=torch.float64), torch.zeros(clients)
+    steady, empty = torch.zeros(2, clients, dtype=torch.bool)
+    for client, rows in sent_rows(turns).items():
+        rounds = torch.tensor(list(rows))[evenly_spaced(len(rows), _EXAMINED)]
+        updates = vectors[[rows[round_] for round_ in rounds.tolist()]]
+        news = _news(updates, models[rounds], level)
+        comparable = (owners != client) & (dates <= rounds[:, None])
+        likeness[client] = ((news @ directions.T).abs() * comparable).max()
+        steady[client], empty[client], sent[client] = (
+            _is_steady(updates, models[rounds], level),
+            not news.any(),
+            len(rows),
+        )
+
+    # Six standard deviations of the cosine with a random direction, by Fisher's transformation.
+    chance = math.tanh(6 / math.sqrt(max(1, parameters)))
+    # In a small model chance is high, so a faint likeness will do for a client that is steady too.
+    trained = (likeness > chance) | (steady & (likeness > _FAINT))
+    if not trained.any():  # nobody to compare with
+        return Evidence(steady, empty)
+    noise = ~trained & ~steady & (sent > 0) & ((likeness <= _HONEST) | (sent > 2))
+    return Evidence(trained, noise | (empty & ~steady))
+
+
+def _news(updates: Tensor, models: Tensor, level: Tensor) -> Tensor:
+    """What is new in each update, as a unit vector, or zeros if nothing is.
+
+    Anyone can send a constant, a multiple of the model, or an earlier update again. All three can
+    line up with honest updates, so they are taken out.
+    """
+    known, news = normalize(level, dim=0)[None], []
+    for update, model in zip(updates, models, strict=True):
+        for vector in (model, update):
+            rest = vector - known @ vector @ known
+            rest -= known @ rest @ known
+            is_new = rest.norm() > _ROUNDING * (vector.norm() + model.norm() / 100)
+            known = torch.cat([known, normalize(rest, dim=0, eps=1e-300)[None] * is_new])
+        news.append(known[-1])
+    return torch.stack(news)
+
+
+def _is_steady(updates: Tensor, models: Tensor, level: Tensor) -> bool:
+    """Honest updates follow on from each other, though never exactly. Noise does neither."""
+    directions = torch.cat(
+        [_news(update[None], model[None], level) for update, model in zip(updates, models, strict=True)]
+    )
+    agreement = (directions[1:] * directions[:-1]).sum(1)
+    return len(agreement) > 0 and bool(agreement.mean() > _STEADY and _news(updates, models, level)[1:].any())

@@ -18,7 +18,7 @@ class Turn:
     weights: Tensor
 
     def shares(self, members: Tensor) -> Tensor:
-        """[coalitions, clients present]: each one's part in the coalition's mean. All 0 if none is a member."""
+        """[coalitions, clients present]: each one's part in the mean. All 0 if none is a member."""
         weights = members[:, self.clients] * self.weights
         total = weights.sum(1, keepdim=True)
         return weights / torch.where(total > 0, total, 1)
@@ -40,3 +40,16 @@ def turns(run: Run) -> list[Turn]:
             found.append(Turn(step, clients[counted], step + 1 + counted, weights[counted]))
         step += 1 + len(round_.weights)
     return found
+
+
+def sent_rows(turns: list[Turn]) -> dict[int, dict[int, int]]:
+    """For each client that ever counted: the row of its update, by place in `turns`."""
+    sent: dict[int, dict[int, int]] = {}
+    for round_, turn in enumerate(turns):
+        for client, row in zip(turn.clients.tolist(), turn.updates.tolist(), strict=True):
+            sent.setdefault(client, {})[round_] = row
+    return sent
+
+
+def evenly_spaced(count: int, most: int) -> Tensor:
+    return torch.linspace(0, count - 1, min(count, most)).round().long()

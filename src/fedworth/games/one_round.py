@@ -16,7 +16,9 @@ class OneRound(RecordedGame):
     def prepare(self) -> list[str]:
         self._span, self._turns = self.span, self.turns
         first = self.turns[0]
-        if all(turn.clients.equal(first.clients) and turn.weights.equal(first.weights) for turn in self.turns):
+        if all(
+            turn.clients.equal(first.clients) and turn.weights.equal(first.weights) for turn in self.turns
+        ):
             # The sum of means is then a mean of sums, as if there had been a single round.
             present = len(first.clients)
             sums = torch.zeros(2 + present, self.span.rows, dtype=torch.float64)

@@ -26,7 +26,13 @@ class RecordedGame(Game):
     NOT_FINITE = "its model gives non-finite outputs on the test set"
 
     def __init__(
-        self, run: Run, model: nn.Module, test: Any, metric: type[Metric], seed: int, device: str | torch.device
+        self,
+        run: Run,
+        model: nn.Module,
+        test: Any,
+        metric: type[Metric],
+        seed: int,
+        device: str | torch.device,
     ) -> None:
         self.clients, self.turns = run.clients, turns(run)
         network = Network(model, run.initial(), device)
@@ -34,13 +40,17 @@ class RecordedGame(Game):
         parameters, buffers = network.parameters_and_buffers(run.changed_keys())
         check_fedavg(run, parameters)
         self.span = RecordedSpan(run, parameters, network.dtype).held()
-        self._buffers = RecordedSpan(run, buffers, network.dtype, differences=False).held() if buffers else None
+        self._buffers = (
+            RecordedSpan(run, buffers, network.dtype, differences=False).held() if buffers else None
+        )
         self.batch = max(16, min(self.batch, _COEFFICIENTS // self.span.rows))
 
         ends = torch.tensor([[False], [True]]).expand(2, len(self.clients))
         recorded = self.start(2)
         recorded[1, [turn.step for turn in self.turns]] = 1
-        self.evaluator = choose_evaluator(network, rows, metric, Mixtures(self.span, recorded, self.buffers(ends)))
+        self.evaluator = choose_evaluator(
+            network, rows, metric, Mixtures(self.span, recorded, self.buffers(ends))
+        )
 
         notes = self.prepare()
         if unrecorded := network.unrecorded():

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from fedworth.games.evidence import shows_training
+from fedworth.games.evidence import weigh_evidence
+from fedworth.games.history import evenly_spaced, sent_rows
 from fedworth.games.recorded import RecordedGame
 from fedworth.mixtures import Mixtures
 
@@ -36,16 +37,14 @@ class Replay(RecordedGame):
     name = "replay"
 
     def prepare(self) -> list[str]:
-        self._vectors = self.span.coordinates()
+        coordinates = self.span.coordinates()
+        self._vectors, level = coordinates[:-1], coordinates[-1]
         self._steps = torch.tensor([turn.step for turn in self.turns])
         # Each round's global model, as seen from the initial one.
         steps = self._vectors[self._steps]
         self._globals = steps.cumsum(0) - steps
 
-        sent: dict[int, dict[int, int]] = defaultdict(dict)  # client: round: row
-        for round_, turn in enumerate(self.turns):
-            for client, row in zip(turn.clients.tolist(), turn.updates.tolist(), strict=True):
-                sent[client][round_] = row
+        sent = sent_rows(self.turns)
         by_rounds = defaultdict(list)
         for client, rows in sent.items():
             by_rounds[tuple(rows)].append(client)
@@ -55,18 +54,36 @@ class Replay(RecordedGame):
             for round_ in rounds:
                 self._cohorts[round_].append(_Cohort(torch.tensor(clients), torch.tensor(rounds), updates))
 
-        trained = shows_training(self.turns, self._vectors, self._globals, len(self.clients), self.span.parameters)
+        evidence = weigh_evidence(self.turns, self._vectors, level, len(self.clients), self.span.parameters)
+        self._untrained = evidence.untrained
         lengths = self._vectors.norm(dim=1)
         self._longest_pull = torch.zeros(len(self.clients), dtype=torch.float64)
         for client, rows in sent.items():
-            self._longest_pull[client] = PULL_CAP * lengths[list(rows.values())].max() * trained[client]
+            self._longest_pull[client] = (
+                PULL_CAP * lengths[list(rows.values())].max() * evidence.trained[client]
+            )
         return [
-            f"The updates of {self.clients[client]!r} look like zeros or noise, so replay credits it with no training."
-            for client in sorted(sent)
-            if not trained[client] and len(sent) > 1
+            f"{self.clients[client]!r} sent only what looks like zeros or noise, which earns nothing."
+            for client in self._untrained.nonzero().flatten().tolist()
         ]
 
     def utilities(self, members: Tensor) -> Tensor:
+        if not self._untrained.any():
+            return self._replayed(members)
+        # Zeros or noise can help, by luck or by damping a step. That takes no data, so it earns nothing.
+        everyone = torch.ones_like(members[:1])
+        distinct, places = torch.cat([members, members & ~self._untrained, everyone]).unique(
+            dim=0, return_inverse=True
+        )
+        scores, without, recorded = self._replayed(distinct)[places].split([len(members), len(members), 1])
+        # If they helped the recorded run, whose score stands, the others together get the credit.
+        all_others = (members | self._untrained).all(1, keepdim=True) & ~self._untrained.all()
+        without = torch.where(all_others & (recorded[:, :1] > without[:, :1]), recorded, without)
+        joined = (members & self._untrained).any(1, keepdim=True)
+        helped = scores[:, :1] > without[:, :1]
+        return torch.where(members.all(1, keepdim=True) | (joined & ~helped), scores, without)
+
+    def _replayed(self, members: Tensor) -> Tensor:
         return self.evaluator.scores(Mixtures(self.span, self.coefficients(members), self.buffers(members)))
 
     def coefficients(self, members: Tensor) -> Tensor:
@@ -90,7 +107,9 @@ class Replay(RecordedGame):
                 on_updates[move.coalitions[:, None], move.updates] += move.on_updates
                 on_globals[move.coalitions[:, None], move.anchors] += move.to_anchors
                 vectors = torch.cat([self._vectors[move.updates], self._globals[move.anchors]])
-                position.index_add_(0, move.coalitions, torch.cat([move.on_updates, move.to_anchors], 1) @ vectors)
+                position.index_add_(
+                    0, move.coalitions, torch.cat([move.on_updates, move.to_anchors], 1) @ vectors
+                )
             on_updates[on_track, turn.step] = 1
             position[on_track] += self._vectors[turn.step]
         # A round's global model holds the steps of all rounds before it.
@@ -102,10 +121,12 @@ class Replay(RecordedGame):
         """The cohort's part of this round's step: Σ a·Δ − κ·(x − Σ a·P) for each member."""
         coalitions = shares[:, cohort.clients].any(1).nonzero().flatten()
         shares = shares[coalitions[:, None], cohort.clients]
-        evenly = torch.linspace(0, len(cohort.rounds) - 1, min(ANCHORS, len(cohort.rounds))).round().long()
+        evenly = evenly_spaced(len(cohort.rounds), ANCHORS)
         chosen = torch.cat([evenly, (cohort.rounds == round_).nonzero().flatten()]).unique()
         anchors = cohort.rounds[chosen]
-        weights, distance = anchor_weights(position[coalitions], self._globals[anchors], int((anchors < round_).sum()))
+        weights, distance = anchor_weights(
+            position[coalitions], self._globals[anchors], int((anchors < round_).sum())
+        )
         pull = (self._longest_pull[cohort.clients] / distance[:, None]).nan_to_num(0).clamp(max=PULL)
         return _Move(
             coalitions,

@@ -26,4 +26,6 @@ class Mixtures:
     def stacked(self, keys: Collection[str] | None = None) -> State:
         """The models' tensors, stacked along a new first dimension: all of them, or those among `keys`."""
         wanted = [key for key in self.span.shapes if keys is None or key in keys]
-        return self.span.combine(self.coefficients, wanted) | (self.buffers.stacked(keys) if self.buffers else {})
+        return self.span.combine(self.coefficients, wanted) | (
+            self.buffers.stacked(keys) if self.buffers else {}
+        )

@@ -43,7 +43,9 @@ class RecordedSpan(Span):
 
     def _read(self, group: dict[str, slice]) -> Iterator[Block]:
         initial = self._run.initial()
-        vectors = {key: torch.empty(self.rows, cut.stop - cut.start, dtype=self.dtype) for key, cut in group.items()}
+        vectors = {
+            key: torch.empty(self.rows, cut.stop - cut.start, dtype=self.dtype) for key, cut in group.items()
+        }
         for key, columns in group.items():
             vectors[key][0] = initial[key].reshape(-1)[columns]
         filled = dict.fromkeys(group, 1)

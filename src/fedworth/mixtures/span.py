@@ -54,14 +54,14 @@ class Span(ABC):
         return HeldSpan(self.rows, stacks, self.dtype)
 
     def coordinates(self, scales: State | None = None) -> Tensor:
-        """A short float64 vector for each row, with the same inner products as the rows.
+        """A short float64 vector for each row, and last for a row of ones, with their inner products.
 
         With `scales`, only its keys count, and each number is multiplied by its scale.
         """
         blocks = self._scaled_blocks(scales)
         if self.rows > EXACT_ROWS:
-            return _count_sketch(blocks, self.rows)
-        gram = torch.zeros(self.rows, self.rows, dtype=torch.float64)
+            return _count_sketch(blocks, self.rows + 1)
+        gram = torch.zeros(self.rows + 1, self.rows + 1, dtype=torch.float64)
         for vectors in blocks:
             gram.addmm_(vectors, vectors.T)
         # Rows of unit length, so that one huge update cannot drown the others in rounding.
@@ -76,8 +76,10 @@ class Span(ABC):
             scale = scales[key].expand(self.shapes[key]).reshape(-1)[columns] if scales else None
             width = max(1024, 2**19 // self.rows)  # small enough to stay in cache
             for start in range(0, vectors.shape[1], width):
-                part = vectors[:, start : start + width].double()
-                yield part if scale is None else part * scale[start : start + width]
+                cut = vectors[:, start : start + width]
+                part = torch.empty(self.rows + 1, cut.shape[1], dtype=torch.float64)
+                part[:-1], part[-1] = cut, 1
+                yield part if scale is None else part.mul_(scale[start : start + width])
 
 
 class HeldSpan(Span):
