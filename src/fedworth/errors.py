@@ -26,7 +26,7 @@ def whole_number(what: str, number: object, least: int) -> int:
 
 
 @contextmanager
-def refusing(problem: str, *causes: type[Exception]) -> Iterator[None]:
+def refusing(problem: str, *causes: type[BaseException]) -> Iterator[None]:
     """Turn another library's exceptions into a one-line refusal that starts with `problem`."""
     try:
         yield

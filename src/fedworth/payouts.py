@@ -35,7 +35,9 @@ def pay(values: Result | Mapping[Any, SupportsFloat], pot: Amount) -> Payout:
         values.check_gain()
         values = values.values
     if not isinstance(values, Mapping):
-        raise FedworthError(f"`pay` takes a result or a {{client: value}} dict, not a {type(values).__name__}.")
+        raise FedworthError(
+            f"`pay` takes a result or a {{client: value}} dict, not a {type(values).__name__}."
+        )
     claims = {as_client(client): max(_exact(client, value), Fraction()) for client, value in values.items()}
     total = sum(claims.values())
     if not total:

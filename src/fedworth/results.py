@@ -68,7 +68,9 @@ class Result(Document, Provenance):
     def check_gain(self) -> None:
         """Refuse unless the clients together gained something that can be shared."""
         if self.everyone <= self.nobody:
-            subject = "The run did not improve the model" if self.run else "The clients gained nothing together"
+            subject = (
+                "The run did not improve the model" if self.run else "The clients gained nothing together"
+            )
             raise FedworthError(
                 f"{subject}: {self.metric or 'the utility'} went from {self.nobody:.4g} to "
                 f"{self.everyone:.4g}. There are values, but no shares or payouts."

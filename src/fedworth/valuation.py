@@ -36,20 +36,31 @@ def value(
     game_type, metric_type = choose("game", game, GAMES), choose("metric", metric, METRICS)
     run = run if isinstance(run, Run) else Run(run)
     if not run.clients:
-        raise FedworthError(f"The run {run.path} has no rounds with any client in them, so there is nothing to value.")
+        raise FedworthError(
+            f"The run {run.path} has no rounds with any client in them, so there is nothing to value."
+        )
     plan = Plan(len(run.clients), estimator, budget, seed)
-    if model is None or test is None:
-        model, test = _from_simulation(run, model, test)
+    model, test = _with_simulation(run, model, test)
     return plan.solve(game_type(run, model, test, metric_type, plan.seed, device))
 
 
-def _from_simulation(run: Run, model: nn.Module | None, test: Any) -> tuple[nn.Module, Any]:
-    simulation = run.simulation()
-    if simulation is None:
-        missing = " and ".join(name for name, given in [("model", model), ("test set", test)] if given is None)
-        raise FedworthError(f"The run {run.path} was not simulated, so valuing it needs your {missing}.")
-    if model is None:
-        build = choose("built-in model", simulation.settings["model"], ARCHITECTURES)
-        with torch.random.fork_rng(devices=[]):
-            model = build(simulation.inputs.shape[1:], simulation.settings["classes"])
-    return model, (simulation.inputs, simulation.labels) if test is None else test
+def _with_simulation(run: Run, model: nn.Module | None, test: Any) -> tuple[nn.Module, Any]:
+    """Fill in what the caller left out from what a simulated run carries."""
+    if simulation := run.simulation():
+        settings = simulation.settings
+        if len(run.rounds) < settings["rounds"]:
+            raise FedworthError(
+                f"The simulation {run.path} stopped after {len(run.rounds)} of {settings['rounds']} rounds. "
+                "Resume it first."
+            )
+        test = (simulation.inputs, simulation.labels) if test is None else test
+        if model is None and "model" in settings:
+            build = choose("built-in model", settings["model"], ARCHITECTURES)
+            with torch.random.fork_rng(devices=[]):
+                model = build(simulation.inputs.shape[1:], settings["classes"])
+    if model is None or test is None:
+        missing = " and ".join(
+            name for name, given in [("model", model), ("test set", test)] if given is None
+        )
+        raise FedworthError(f"Valuing {run.path} needs your {missing}, which the run does not hold.")
+    return model, test

@@ -32,6 +32,8 @@ def exact(ledger: Ledger) -> Floats:
 
     def value(i: int) -> Floats:
         member = coalitions[:, i]
-        return np.einsum("s,sf->f", weights[sizes[~member]], utilities[member] - utilities[~member])  # type: ignore[no-any-return]
+        return np.asarray(
+            np.einsum("s,sf->f", weights[sizes[~member]], utilities[member] - utilities[~member])
+        )
 
     return np.array([value(i) for i in range(n)])

@@ -48,17 +48,25 @@ class Evaluator(ABC):
         )
         groups = -(-len(models) // max(1, at_once))
         size = -(-len(models) // groups)
-        return torch.cat([self._scores(models[start : start + size]) for start in range(0, len(models), size)])
+        return torch.cat(
+            [self._scores(models[start : start + size]) for start in range(0, len(models), size)]
+        )
 
     def _scores(self, models: Mixtures) -> Tensor:
         observed = torch.empty(
-            self.test.rows, self.metric.kept, len(models), dtype=self.network.dtype, device=self.network.device
+            self.test.rows,
+            self.metric.kept,
+            len(models),
+            dtype=self.network.dtype,
+            device=self.network.device,
         )
         sums = observed.new_zeros(len(models))
         with progress.task(f"Testing {len(models):,} models", len(models) * self.test.rows) as advance:
             for block in self.outputs(models):
                 sums[block.models] += block.values.sum((1, 2))
-                observed[block.rows, :, block.models] = self.metric.observe(block.values, block.rows).permute(2, 1, 0)
+                observed[block.rows, :, block.models] = self.metric.observe(block.values, block.rows).permute(
+                    2, 1, 0
+                )
                 advance(len(block.values) * block.values.shape[2])
         broken = ~sums.isfinite()
         observed[:, :, broken] = 0

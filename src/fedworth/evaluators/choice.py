@@ -22,7 +22,9 @@ def choose_evaluator(network: Network, test: TestSet, metric: type[Metric], ends
             raise FedworthError(f"The run's {name} model gives non-finite outputs on the test set.")
     scorer = metric(test, expected)
 
-    perceptron = trace_perceptron(network, test, [*ends.span.shapes, *(ends.buffers.span.shapes if ends.buffers else ())])
+    perceptron = trace_perceptron(
+        network, test, [*ends.span.shapes, *(ends.buffers.span.shapes if ends.buffers else ())]
+    )
     if perceptron and not ends.buffers and network.tensors[perceptron.first.weight].ndim == 2:
         tuned = PerceptronEvaluator(network, test, scorer, perceptron)
         # Tracing cannot see arithmetic done outside torch.

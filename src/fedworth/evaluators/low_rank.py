@@ -1,10 +1,11 @@
 """A small basis for many models."""
 
-import torch
 from torch import Tensor
 
 
-def factorise(coefficients: Tensor, coordinates: Tensor, tolerance: float, most: int) -> tuple[Tensor, Tensor] | None:
+def factorise(
+    coefficients: Tensor, coordinates: Tensor, tolerance: float, most: int
+) -> tuple[Tensor, Tensor] | None:
     """`mixing` [models, rank] and `basis` [rank, rows] whose product stands in for `coefficients`.
 
     Measured through `coordinates`, no model is further off than `tolerance` times its own length.

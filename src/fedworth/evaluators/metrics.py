@@ -17,7 +17,7 @@ class Metric(ABC):
 
     @abstractmethod
     def __init__(self, test: TestSet, outputs: Tensor) -> None:
-        """`outputs` are the initial and final models', [2, outputs, rows]: they show what kind of model it is."""
+        """`outputs` are the initial and final models', [2, outputs, rows], to tell their kind by."""
 
     @abstractmethod
     def observe(self, outputs: Tensor, rows: slice) -> Tensor:
@@ -52,7 +52,9 @@ class Accuracy(Metric):
         return correct
 
     def scores(self, observed: Tensor) -> Tensor:
-        correct = observed.new_zeros(self._fold_count, observed.shape[2]).index_add_(0, self._folds, observed[:, 0])
+        correct = observed.new_zeros(self._fold_count, observed.shape[2]).index_add_(
+            0, self._folds, observed[:, 0]
+        )
         return (_whole_and_without_each(correct) / _whole_and_without_each(self._folds.bincount())[:, None]).T
 
 
@@ -71,13 +73,13 @@ def _class_labels(labels: Tensor, classes: int) -> Tensor:
         one_hot = ((table == 1).sum(1) == 1).all() and ((table == 0) | (table == 1)).all()
         if table.shape[1] != classes or not one_hot:
             raise FedworthError(
-                f"Labels of the shape {list(labels.shape)} must be one-hot over the model's {classes} classes."
+                f"Labels of shape {list(labels.shape)} must be one-hot over the model's {classes} classes."
             )
         return table.argmax(1)
     numbers = table[:, 0]
     strays = numbers[(numbers != numbers.round()) | (numbers < 0) | (numbers >= classes)]
     if len(strays):
         raise FedworthError(
-            f"The test set has the label {strays[0]:g}, but the model's classes are the whole numbers 0 to {classes - 1}."
+            f"The test set has the label {strays[0]:g}, but the model's classes are 0 to {classes - 1}."
         )
     return numbers.long()

@@ -18,15 +18,19 @@ class Network:
     """
 
     def __init__(self, model: nn.Module, initial: State, device: str | torch.device) -> None:
-        if not isinstance(model, nn.Module):
-            raise FedworthError(f"The model must be a torch.nn.Module, not this {type(model).__name__}.")
         self.device = find_device(device)
-        self.dtype = torch.float64 if any(p.dtype == torch.float64 for p in model.parameters()) else torch.float32
-        with refusing("Cannot copy the model", Exception):
-            self.module = private_copy(model).to(self.device, self.dtype)
-        self.module.eval()
+        self.module = private_copy(model)
+        self.dtype = (
+            torch.float64 if any(p.dtype == torch.float64 for p in model.parameters()) else torch.float32
+        )
+        self.module.to(self.device, self.dtype).eval()
 
-        own = dict(chain(self.module.named_buffers(remove_duplicate=False), self.module.state_dict(keep_vars=True).items()))
+        own = dict(
+            chain(
+                self.module.named_buffers(remove_duplicate=False),
+                self.module.state_dict(keep_vars=True).items(),
+            )
+        )
         names = match_keys(initial, own, "The model does not match the run. The run", "the model")
         self.tensors = {key: own[name] for key, name in names.items()}
         for key, tensor in self.tensors.items():
@@ -41,7 +45,9 @@ class Network:
 
     def parameters_and_buffers(self, keys: list[str]) -> tuple[list[str], list[str]]:
         """Sort `keys` in two, leaving out counters and the second names of tied weights."""
-        distinct = {id(self.tensors[key]): key for key in reversed(keys) if self.tensors[key].is_floating_point()}
+        distinct = {
+            id(self.tensors[key]): key for key in reversed(keys) if self.tensors[key].is_floating_point()
+        }
         trained = {id(parameter) for parameter in self.module.parameters()}
         return (
             [key for identity, key in reversed(distinct.items()) if identity in trained],
@@ -51,7 +57,9 @@ class Network:
     def unrecorded(self) -> list[str]:
         """Trainable parameters that the run knows nothing of."""
         recorded = set(map(id, self.tensors.values()))
-        return [name for name, p in self.module.named_parameters() if p.requires_grad and id(p) not in recorded]
+        return [
+            name for name, p in self.module.named_parameters() if p.requires_grad and id(p) not in recorded
+        ]
 
     @torch.no_grad()
     def load(self, state: Mapping[str, Tensor]) -> None:
@@ -71,7 +79,9 @@ def as_rows(outputs: object, rows: int) -> Tensor:
     if not isinstance(outputs, Tensor):
         raise FedworthError(f"The model must return a tensor, not this {type(outputs).__name__}.")
     # A model that ends in squeeze() drops the row dimension of a batch of one.
-    if (rows > 1 and outputs.shape[:1] != (rows,)) or sum(size > 1 for size in outputs.shape) > 1 + (rows > 1):
+    if (rows > 1 and outputs.shape[:1] != (rows,)) or sum(size > 1 for size in outputs.shape) > 1 + (
+        rows > 1
+    ):
         raise FedworthError(
             f"The model must return one row of outputs for each input, but gave the shape "
             f"{list(outputs.shape)} for {rows} inputs."
@@ -79,13 +89,18 @@ def as_rows(outputs: object, rows: int) -> Tensor:
     return outputs.reshape(rows, -1)
 
 
-def private_copy(model: nn.Module) -> nn.Module:
-    while isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel) or hasattr(model, "_orig_mod"):
+def private_copy(model: object) -> nn.Module:
+    if not isinstance(model, nn.Module):
+        raise FedworthError(f"The model must be a torch.nn.Module, not this {type(model).__name__}.")
+    while isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel) or hasattr(
+        model, "_orig_mod"
+    ):
         model = model.get_submodule("_orig_mod" if hasattr(model, "_orig_mod") else "module")
     # deepcopy refuses tensors with a history, which weight_norm and cached activations leave on modules.
     attributes = (value for module in model.modules() for value in vars(module).values())
     detached = {id(t): t.detach().clone() for t in attributes if isinstance(t, Tensor) and not t.is_leaf}
-    return copy.deepcopy(model, detached)
+    with refusing("Cannot copy the model", Exception):
+        return copy.deepcopy(model, detached)
 
 
 def find_device(device: str | torch.device) -> torch.device:
@@ -94,5 +109,7 @@ def find_device(device: str | torch.device) -> torch.device:
     with refusing(f"There is no device {device!r}", RuntimeError, TypeError):
         found = torch.device(device)
     if found.type != "cpu" and (found.type != "cuda" or (found.index or 0) >= torch.cuda.device_count()):
-        raise FedworthError(f"The device {str(device)!r} is not available. Use 'auto', 'cpu' or a CUDA device that exists.")
+        raise FedworthError(
+            f"The device {str(device)!r} is not available. Use 'auto', 'cpu' or a CUDA device that exists."
+        )
     return found

@@ -23,44 +23,56 @@ class TestSet:
     __test__ = False  # despite the name, not for pytest to collect
 
     def __init__(self, source: Any, dtype: torch.dtype, device: torch.device, seed: int) -> None:
-        # A loader may shuffle or augment. The seed fixes that, and the caller's generator stays as it was.
-        with torch.random.fork_rng(devices=[]), refusing("Cannot read the test set", Exception):
-            torch.default_generator.manual_seed(seed)
-            pairs = [_checked_pair(batch) for batch in _batches(source)]
-            self.rows = sum(len(labels) for _, labels in pairs)
-            if self.rows < 2:
-                size = "is empty" if not self.rows else "has one row"
-                raise FedworthError(f"The test set {size}. Values and their intervals need at least two.")
-            self.labels = torch.cat([labels for _, labels in pairs])
-            self.fold_count = min(FOLDS, self.rows)
-            self.folds = torch.randperm(self.rows) % self.fold_count
+        pairs = _read(source, "test set", seed)
+        self.labels = torch.cat([labels for _, labels in pairs])
+        self.rows = len(self.labels)
+        if self.rows < 2:
+            raise FedworthError("The test set has one row. Values and their intervals need at least two.")
+        self.fold_count = min(FOLDS, self.rows)
+        self.folds = (
+            torch.randperm(self.rows, generator=torch.Generator().manual_seed(seed)) % self.fold_count
+        )
         self.batches = [
             batch.to(device, dtype if batch.is_floating_point() else None)
             for batch in _rebatched([inputs for inputs, _ in pairs])
         ]
 
 
-def _batches(source: Any) -> Iterator[Any]:
-    if isinstance(source, DataLoader):
-        return iter(source)
+def read_examples(source: Any, name: str, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """All of a data set, as one tensor of inputs and one of labels."""
+    with refusing(f"Cannot read the {name}", RuntimeError):
+        inputs, labels = (torch.cat(parts) for parts in zip(*_read(source, name, seed=0), strict=True))
+    return inputs.to(dtype) if inputs.is_floating_point() else inputs, labels
+
+
+def _read(source: Any, name: str, seed: int) -> list[tuple[Tensor, Tensor]]:
     if isinstance(source, Dataset):
-        return iter(DataLoader(source, batch_size=256))
-    if isinstance(source, tuple | list) and len(source) == 2:
-        return iter([source])
-    raise FedworthError(
-        f"The test set must be a pair (inputs, labels), a Dataset or a DataLoader, not this {type(source).__name__}."
-    )
+        source = DataLoader(source, batch_size=256)
+    if not isinstance(source, DataLoader):
+        if not isinstance(source, tuple | list) or len(source) != 2:
+            raise FedworthError(
+                f"The {name} must be a pair (inputs, labels), a Dataset or a DataLoader, "
+                f"not this {type(source).__name__}."
+            )
+        source = [source]
+    # A loader may shuffle or augment. The seed fixes that, and the caller's generator stays as it was.
+    with torch.random.fork_rng(devices=[]), refusing(f"Cannot read the {name}", Exception):
+        torch.default_generator.manual_seed(seed)
+        pairs = [_checked_pair(batch, name) for batch in source]
+    if not any(len(labels) for _, labels in pairs):
+        raise FedworthError(f"The {name} is empty.")
+    return pairs
 
 
-def _checked_pair(batch: Any) -> tuple[Tensor, Tensor]:
+def _checked_pair(batch: Any, name: str) -> tuple[Tensor, Tensor]:
     if not isinstance(batch, tuple | list) or len(batch) != 2:
-        raise FedworthError("Each item of the test set must be a pair (inputs, labels).")
+        raise FedworthError(f"Each item of the {name} must be a pair (inputs, labels).")
     inputs, labels = map(as_tensor, batch)
     if len(inputs) != len(labels):
-        raise FedworthError(f"The test set has {len(inputs)} inputs but {len(labels)} labels.")
-    for name, tensor in [("inputs", inputs), ("labels", labels)]:
+        raise FedworthError(f"The {name} has {len(inputs)} inputs but {len(labels)} labels.")
+    for part, tensor in [("inputs", inputs), ("labels", labels)]:
         if not is_finite(tensor):
-            raise FedworthError(f"The test set's {name} hold non-finite numbers (NaN or infinity).")
+            raise FedworthError(f"The {name} has non-finite {part} (NaN or infinity).")
     return inputs, labels
 
 

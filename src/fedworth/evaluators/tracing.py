@@ -20,7 +20,9 @@ from fedworth.evaluators.test_set import TestSet
 def _spellings(names: str) -> set[Any]:
     """Each name as a function and as a method, plain and in place."""
     homes, endings = (torch, functional, Tensor), ("", "_")
-    return {getattr(home, name + end, None) for name in names.split() for home in homes for end in endings} - {None}
+    return {
+        getattr(home, name + end, None) for name in names.split() for home in homes for end in endings
+    } - {None}
 
 
 _RELU = _spellings("relu")
@@ -83,7 +85,7 @@ def trace_perceptron(network: Network, test: TestSet, varying: Collection[str]) 
 
 class _Watcher(TorchFunctionMode):
     def __init__(self, names: Mapping[int, str], varying: set[str], rows: int) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self._names, self._varying, self._rows = names, varying, rows
         self.understood = True
         self.features: Tensor | None = None
@@ -102,7 +104,9 @@ class _Watcher(TorchFunctionMode):
             self.current = result
         return result
 
-    def _follow(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], tensors: list[Tensor], result: Any) -> bool:
+    def _follow(
+        self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], tensors: list[Tensor], result: Any
+    ) -> bool:
         if not args or not tensors or args[0] is not tensors[0] or type(result) is not Tensor:
             return False
         given = tensors[0]
@@ -115,7 +119,10 @@ class _Watcher(TorchFunctionMode):
         elif given is not self.current:
             return False
         if func is functional.linear:
-            return self._follow_linear(given, *(self._names.get(id(t), "") for t in tensors[1:])) and len(args) > 1
+            return (
+                self._follow_linear(given, *(self._names.get(id(t), "") for t in tensors[1:]))
+                and len(args) > 1
+            )
         if len(tensors) > 1 or result.numel() != given.numel():
             return False
         if func in _RELU:
@@ -123,7 +130,9 @@ class _Watcher(TorchFunctionMode):
         elif func in _ELEMENTWISE:
             self.steps.append(Activation(func, args[1:], tuple(kwargs.items())))
         elif func in _SOFTMAX and given.ndim == 2 and (args[1] if args[1:] else kwargs.get("dim")) in (1, -1):
-            self.steps.append(Activation(torch.log_softmax if "log" in func.__name__ else torch.softmax, (1,)))
+            self.steps.append(
+                Activation(torch.log_softmax if "log" in func.__name__ else torch.softmax, (1,))
+            )
         else:
             return func in _RESHAPING or (func is functional.dropout and kwargs.get("training") is False)
         return True

@@ -21,7 +21,8 @@ def check_fedavg(run: Run, keys: Sequence[str]) -> None:
             if not _is_mean(step, list(step.round.weights.values())):
                 raise FedworthError(
                     f"This run is not FedAvg: in round {step.round.number}, the aggregate is not the "
-                    f"weighted mean of the clients' models at {step.key!r}. Likely cause: {_likely_cause(step)}."
+                    f"weighted mean of the clients' models at {step.key!r}. "
+                    f"Likely cause: {_likely_cause(step)}."
                 )
             advance(1)
 
@@ -82,7 +83,9 @@ def _likely_cause(step: Step) -> str:
         return "the clients' updates were recorded in place of their models"
     factor = taken @ expected / (expected @ expected)
     if (taken - factor * expected).norm() <= 0.01 * abs(factor - 1) * expected.norm():
-        return f"the server's step is {factor:.3g} times the mean update (a server learning rate, or clipping)"
+        return (
+            f"the server's step is {factor:.3g} times the mean update (a server learning rate, or clipping)"
+        )
     return (
         "server momentum or an adaptive optimiser, clipping, added noise, a robust rule, "
         "or weights other than those recorded"

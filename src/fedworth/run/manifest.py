@@ -51,7 +51,9 @@ class Manifest(Document):
     def of(cls, folder: Path) -> Self:
         with refusing(f"Cannot read the run {folder}", OSError):
             if not folder.is_dir():
-                raise FedworthError(f"There is no run at {folder}: a run is the folder that a Recorder wrote.")
+                raise FedworthError(
+                    f"There is no run at {folder}: a run is the folder that a Recorder wrote."
+                )
             if not (folder / MANIFEST).exists():
                 raise FedworthError(f"{folder} is not a run, or is damaged: it has no {MANIFEST}.")
             on_disk = last_round_on_disk(folder)

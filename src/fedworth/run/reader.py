@@ -93,7 +93,9 @@ class Run:
         unchanged = list(self.shapes)
         changed: set[str] = set()
         for step in self.steps(unchanged):
-            if step.key not in changed and any(not torch.equal(step.before, t) for t in [*step.sent, step.after]):
+            if step.key not in changed and any(
+                not torch.equal(step.before, t) for t in [*step.sent, step.after]
+            ):
                 changed.add(step.key)
             if len(changed) == len(unchanged):
                 break

@@ -85,7 +85,9 @@ class Recorder:
             for slot, client in enumerate(checked_weights)
         }
         self._check_not_one_model(models, list(states.values()), number)
-        states[manifest.AGGREGATE] = checked_state(aggregate, f"In round {number}, the aggregate", self._shapes)
+        states[manifest.AGGREGATE] = checked_state(
+            aggregate, f"In round {number}, the aggregate", self._shapes
+        )
 
         name = manifest.round_file(number)
         tensors = {f"{slot}/{key}": tensor for slot, state in states.items() for key, tensor in state.items()}
@@ -121,7 +123,9 @@ class Recorder:
         digests = {manifest.INITIAL: write_tensors(self.path / manifest.INITIAL, initial)}
         if simulation:
             test = {"inputs": simulation.inputs, "labels": simulation.labels}
-            digests[manifest.SIMULATION] = write_tensors(self.path / manifest.SIMULATION, test, simulation.settings)
+            digests[manifest.SIMULATION] = write_tensors(
+                self.path / manifest.SIMULATION, test, simulation.settings
+            )
         self._commit(Manifest(rounds=0, sha256=digests))
 
     def _resume(self, initial: State) -> State:
@@ -142,7 +146,9 @@ class Recorder:
         with refusing(f"Cannot write {self.path / manifest.MANIFEST}", OSError):
             write_atomically(self.path / manifest.MANIFEST, listing.to_json())
 
-    def _check_not_one_model(self, models: Mapping[Any, Mapping[str, Any]], states: list[State], number: int) -> None:
+    def _check_not_one_model(
+        self, models: Mapping[Any, Mapping[str, Any]], states: list[State], number: int
+    ) -> None:
         """Catch `models[client] = model.state_dict()` in a loop that goes on training `model`.
 
         Stored, that would look like clients who all did the same work, and pay them equally.
@@ -151,7 +157,9 @@ class Recorder:
         memories = {tuple(tensor.data_ptr() for tensor in state.values()) for state in states}
         if len(views) > 1 and len(memories) == 1:
             latest = Run(self.path).latest()
-            if not all(torch.equal(tensor, latest[key].to(tensor.dtype)) for key, tensor in states[0].items()):
+            if not all(
+                torch.equal(tensor, latest[key].to(tensor.dtype)) for key, tensor in states[0].items()
+            ):
                 raise FedworthError(
                     f"In round {number}, all clients' state dicts are views of one model, so their own "
                     "training is lost. Keep copy.deepcopy(model.state_dict()) after each client trains."
@@ -166,7 +174,9 @@ def _checked_weights(models: object, weights: object, number: int) -> dict[Clien
         raise FedworthError(f"In round {number}, client {client!r} has a {has} but no {lacks}.")
     checked = {}
     for client in in_order(map(as_client, models)):
-        with refusing(f"In round {number}, the weight of client {client!r}", TypeError, ValueError, RuntimeError):
+        with refusing(
+            f"In round {number}, the weight of client {client!r}", TypeError, ValueError, RuntimeError
+        ):
             checked[client] = float(weights[client])
             if not 0 <= checked[client] < math.inf:
                 raise ValueError(f"it must be finite and not negative, but is {checked[client]}.")

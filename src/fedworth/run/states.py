@@ -1,5 +1,6 @@
 """State dicts as users hand them over."""
 
+import hashlib
 import re
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any
@@ -26,6 +27,17 @@ def is_finite(tensor: Tensor) -> bool:
     if not tensor.is_floating_point() or not tensor.numel():
         return True
     return all(extreme.isfinite() for extreme in tensor.aminmax())
+
+
+def digest(things: Iterable[object]) -> str:
+    """One SHA-256 of tensors, by their contents, and of anything else, by its repr."""
+    hasher = hashlib.sha256()
+    for thing in things:
+        if isinstance(thing, Tensor):
+            hasher.update(thing.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy().data)
+            thing = thing.dtype, tuple(thing.shape)
+        hasher.update(f"{thing!r}\n".encode())
+    return hasher.hexdigest()
 
 
 def match_keys(keys: Iterable[str], known: Collection[str], owner: str, other: str) -> dict[str, str]:

@@ -1,0 +1,47 @@
+"""The command line. Commands import what they need when they run, so `--help` answers at once."""
+
+import sys
+from typing import Annotated
+
+import typer
+
+import fedworth
+from fedworth.cli import demo, inspect, pay, simulate, value
+from fedworth.errors import FedworthError
+
+app = typer.Typer(
+    help="What each member's data was worth to a federation, and what to pay for it.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+for command in (demo.demo, simulate.simulate, inspect.inspect, value.value, pay.pay):
+    app.command()(command)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"fedworth {fedworth.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool,
+        typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version and exit."),
+    ] = False,
+) -> None:
+    pass
+
+
+def main(arguments: list[str] | None = None) -> None:
+    try:
+        app(arguments, prog_name="fedworth")
+    except FedworthError as error:
+        from fedworth.cli.output import printable
+
+        print(f"Error: {printable(error)}", file=sys.stderr)
+        sys.exit(1)

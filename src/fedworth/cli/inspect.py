@@ -1,0 +1,79 @@
+from typing import Any
+
+import fedworth
+from fedworth.cli.options import Json, RunFolder
+from fedworth.errors import FedworthError
+
+
+def inspect(run: RunFolder, json: Json = False) -> None:
+    """Check a run, and show who took part.
+
+    The status is 1 if the run is damaged or is not FedAvg.
+    """
+    from fedworth.cli.output import print_json
+    from fedworth.run.fedavg import averaged_keys, check_fedavg
+
+    refusal = None
+    with fedworth.show_progress():
+        opened = fedworth.Run(run)
+        try:
+            check_fedavg(opened, averaged_keys(opened))
+        except FedworthError as error:
+            refusal = error
+    summary = describe(opened) | {"fedavg": refusal is None}
+    if json:
+        print_json(summary)
+    else:
+        _show(summary)
+    if refusal:
+        raise refusal
+
+
+def describe(run: "fedworth.Run") -> dict[str, Any]:
+    weights: dict[Any, dict[int, float]] = {client: {} for client in run.clients}
+    for round_ in run.rounds:
+        for client, weight in round_.weights.items():
+            weights[client][round_.number] = weight
+    simulation = run.simulation()
+    return {
+        "path": str(run.path),
+        "fingerprint": run.fingerprint,
+        "rounds": len(run.rounds),
+        "clients": list(run.clients),
+        "tensors": len(run.shapes),
+        "numbers": sum(shape.numel() for shape in run.shapes.values()),
+        "bytes": run.size,
+        "weights": weights,
+        "simulation": simulation.settings if simulation else None,
+    }
+
+
+def _show(summary: dict[str, Any]) -> None:
+    from rich.filesize import decimal
+
+    from fedworth.cli.output import print_table, say
+
+    say(
+        "{path}: {count} clients, {rounds} rounds, {numbers:,} numbers in {tensors} tensors, {size}.".format(
+            count=len(summary["clients"]), size=decimal(summary["bytes"]), **summary
+        ),
+        f"Fingerprint {summary['fingerprint']}",
+    )
+    if settings := summary["simulation"]:
+        say(
+            "Simulated: "
+            + ", ".join(f"{name} {value}" for name, value in settings.items() if name != "digest")
+            + "."
+        )
+    print_table(
+        ["Client", "Rounds", "First", "Last", "Weight"],
+        (
+            [client, len(weights), min(weights), max(weights), _range(list(weights.values()))]
+            for client, weights in summary["weights"].items()
+        ),
+    )
+    say("Every file matches its hash." + " Every aggregate is its round's weighted mean." * summary["fedavg"])
+
+
+def _range(numbers: list[float]) -> str:
+    return " to ".join(f"{number:,.10g}" for number in sorted({min(numbers), max(numbers)}))

@@ -1,0 +1,43 @@
+"""Models and data named on the command line."""
+
+import importlib
+import importlib.util
+import sys
+from collections.abc import Callable
+from contextlib import redirect_stdout
+from functools import reduce
+from pathlib import Path
+from typing import Any
+
+from fedworth.errors import FedworthError, refusing
+
+
+def factory(name: str) -> Callable[[], Any]:
+    """A function that calls `package.module:factory` or `file.py:factory`."""
+    source, _, attribute = name.rpartition(":")
+    if not source or not attribute:
+        raise FedworthError(f"Name a factory as package.module:function or file.py:function, not {name!r}.")
+
+    def call() -> Any:
+        # What the user's code prints must not end up in our JSON.
+        with refusing(f"Cannot load {name}", Exception, SystemExit), redirect_stdout(sys.stderr):
+            made: Any = reduce(getattr, attribute.split("."), _import(source))
+            return made()
+
+    return call
+
+
+def _import(source: str) -> Any:
+    if not source.lower().endswith(".py"):
+        sys.path.insert(0, str(Path.cwd()))
+        return importlib.import_module(source)
+    path = Path(source).expanduser().resolve()
+    name = f"_fedworth_user_{path.stem}"
+    if getattr(sys.modules.get(name), "__file__", None) != str(path):
+        spec = importlib.util.spec_from_file_location(name, path)
+        if spec is None or spec.loader is None or not path.is_file():
+            raise FedworthError(f"There is no file {source}.")
+        sys.path.insert(0, str(path.parent))  # as `python file.py` would
+        sys.modules[name] = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(sys.modules[name])
+    return sys.modules[name]

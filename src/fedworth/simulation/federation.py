@@ -1,0 +1,149 @@
+"""Clients with data, and FedAvg among them."""
+
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import asdict
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from fedworth import progress
+from fedworth.clients import Client, as_client, in_order
+from fedworth.errors import FedworthError, whole_number
+from fedworth.evaluators.network import find_device, private_copy
+from fedworth.evaluators.test_set import read_examples
+from fedworth.files import PathLike
+from fedworth.run import Recorder, Run
+from fedworth.run.manifest import MANIFEST
+from fedworth.run.reader import Simulation
+from fedworth.run.states import State, digest, is_finite
+from fedworth.simulation.training import Job, Loss, PlainTrainer, Trainer, Training
+
+# Each use of the seed has a stream of its own.
+SPLIT, TURNOUT, ORDER = 1, 2, 3
+
+
+class Federation:
+    """`clients` maps each name to its data; that and `test` are pairs (inputs, labels) or Datasets.
+
+    Training starts from `model` as it is given. One seed fixes turnout, batch order and dropout,
+    and they are the same in every coalition. Free riders report their size and train nothing.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        clients: Mapping[Any, Any],
+        test: Any,
+        training: Training | None = None,
+        *,
+        seed: int = 0,
+        free_riders: Collection[Client] = (),
+        loss: Loss = nn.functional.cross_entropy,
+        device: str | torch.device = "auto",
+        labels: Mapping[str, Any] | None = None,
+    ) -> None:
+        self.training, self.loss = training or Training(), loss
+        self.seed, self.device = whole_number("The seed", seed, least=0), find_device(device)
+        self.clients = in_order(map(as_client, clients))
+        if not self.clients or not set(free_riders) <= set(self.clients):
+            raise FedworthError("A federation needs clients, and its free riders must be among them.")
+        self.free_riders = frozenset(free_riders)
+        self.model = private_copy(model).cpu()
+        self.initial = {key: tensor.clone() for key, tensor in self.model.state_dict().items()}
+        if not any(parameter.requires_grad for parameter in self.model.parameters()):
+            raise FedworthError("The model has no parameters to train.")
+
+        dtype = next(self.model.parameters()).dtype
+        held = [read_examples(clients[client], f"data of {client!r}", dtype) for client in self.clients]
+        if len({inputs.shape[1:] for inputs, _ in held}) > 1:
+            raise FedworthError("The clients' inputs differ in shape.")
+        self.sizes = torch.tensor([len(inputs) for inputs, _ in held])
+        self._starts = self.sizes.cumsum(0) - self.sizes
+        self.data = torch.cat([inputs for inputs, _ in held]), torch.cat([targets for _, targets in held])
+        self.test = read_examples(test, "test set", dtype)
+        self._labels = dict(labels or {})
+
+    @cached_property
+    def trainer(self) -> Trainer:
+        inputs, labels = (tensor.to(self.device) for tensor in self.data)
+        return PlainTrainer(
+            private_copy(self.model).to(self.device), (inputs, labels), self.training, self.loss
+        )
+
+    @cached_property
+    def settings(self) -> dict[str, Any]:
+        """What a run keeps of the federation that made it."""
+        riders = sorted(map(str, self.free_riders))
+        made_from = [
+            *self.data,
+            *self.test,
+            self.sizes,
+            *self.initial.values(),
+            self.clients,
+            riders,
+            self.model,
+        ]
+        return self._labels | asdict(self.training) | {"seed": self.seed, "digest": digest(made_from)}
+
+    def present(self, round_: int) -> list[int]:
+        """The places in `clients` of those who take part in a round, counted from 0. Never nobody."""
+        draws = np.random.default_rng([TURNOUT, self.seed, round_]).random(len(self.clients))
+        places: list[int] = np.flatnonzero((draws < self.training.turnout) | (draws == draws.min())).tolist()
+        return places
+
+    def job(self, models: State, places: list[int], round_: int) -> Job:
+        """One round of training on the pooled data of the clients at `places`."""
+        rng = np.random.default_rng([ORDER, self.seed, round_, len(places), *places])
+        trained = [place for place in places if self.clients[place] not in self.free_riders]
+        rows = np.concatenate(
+            [np.arange(0), *(np.arange(int(self.sizes[i])) + int(self._starts[i]) for i in trained)]
+        )
+        order = np.stack([rng.permutation(rows) for _ in range(self.training.epochs)])
+        return Job(models, torch.from_numpy(order), int(rng.integers(2**63)))
+
+    def train(self, jobs: list[Job], round_: int) -> Iterator[State]:
+        for trained in self.trainer.train(jobs):
+            if not all(map(is_finite, trained.values())):
+                raise FedworthError(
+                    f"Training diverged in round {round_ + 1}: a model's weights are no longer finite. "
+                    f"Lower the learning rate from {self.training.rate:g}."
+                )
+            yield trained
+
+    def record(self, path: PathLike, *, resume: bool = False) -> Run:
+        """Train the whole federation by FedAvg, and record it in the folder `path`."""
+        state, trainer = self.initial, self.trainer
+        if resume and Path(path, MANIFEST).exists():
+            run = Run(path)
+            if (simulation := run.simulation()) is None or simulation.settings != self.settings:
+                raise FedworthError(f"Cannot resume {path}: it was made with other data or settings.")
+            state = run.latest()
+        with Recorder(
+            path, state, resume=resume, simulation=Simulation(self.settings, *self.test)
+        ) as recorder:
+            rounds = range(recorder.rounds, self.training.rounds)
+            with progress.task(
+                f"Training ({trainer.name})", sum(len(self.present(t)) for t in rounds)
+            ) as advance:
+                for round_ in rounds:
+                    places, start = self.present(round_), {key: tensor[None] for key, tensor in state.items()}
+                    models = {}
+                    jobs = [self.job(start, [place], round_) for place in places]
+                    for place, trained in zip(places, self.train(jobs, round_), strict=True):
+                        models[self.clients[place]] = {key: stack[0] for key, stack in trained.items()}
+                        advance(1)
+                    sizes = self.sizes[places]
+                    state = {key: _mean([model[key] for model in models.values()], sizes) for key in state}
+                    recorder.add_round(models, dict(zip(models, sizes.tolist(), strict=True)), state)
+        return Run(path)
+
+
+def _mean(tensors: list[Tensor], weights: Tensor) -> Tensor:
+    total = torch.zeros_like(tensors[0], dtype=torch.float64)
+    for tensor, weight in zip(tensors, weights.tolist(), strict=True):
+        total.add_(tensor, alpha=weight)
+    return (total / weights.sum()).to(tensors[0].dtype)

@@ -1,0 +1,124 @@
+"""Local training: its settings, and the plain trainer that serves any model."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from numbers import Real
+
+import torch
+from torch import Tensor, nn
+
+from fedworth.errors import FedworthError, choose, refusing, whole_number
+from fedworth.run.states import State
+from fedworth.simulation.datasets import Examples
+
+Loss = Callable[[Tensor, Tensor], Tensor]
+
+
+@dataclass(frozen=True)
+class Training:
+    """The defaults are the paper's."""
+
+    rounds: int = 10
+    epochs: int = 10  # in each round
+    batch: int = 64
+    rate: float = 0.01
+    optimizer: str = "sgd"  # or "adam"; either starts afresh in each round
+    momentum: float = 0.0
+    proximal: float = 0.0  # FedProx's μ
+    turnout: float = 1.0  # the chance that a client takes part in a round
+
+    def __post_init__(self) -> None:
+        for name in ("rounds", "epochs", "batch"):
+            whole_number(f"`{name}`", getattr(self, name), least=1)
+        object.__setattr__(
+            self, "optimizer", choose("optimizer", self.optimizer, {"sgd": "sgd", "adam": "adam"})
+        )
+        ranges: dict[str, tuple[str, Callable[[float], bool]]] = {
+            "rate": ("above 0", lambda x: 0 < x < math.inf),
+            "momentum": ("from 0 to below 1", lambda x: 0 <= x < 1),
+            "proximal": ("0 or more", lambda x: 0 <= x < math.inf),
+            "turnout": ("above 0 and at most 1", lambda x: 0 < x <= 1),
+        }
+        for name, (allowed, holds) in ranges.items():
+            setting = getattr(self, name)
+            if not isinstance(setting, Real) or not holds(float(setting)):
+                raise FedworthError(f"`{name}` must be {allowed}, not {setting!r}.")
+        if self.optimizer == "adam" and self.momentum:
+            raise FedworthError("`momentum` is a setting of SGD. Adam has its own.")
+
+
+@dataclass(frozen=True)
+class Job:
+    """Models that all train on the same minibatches."""
+
+    models: State  # stacked along the first dimension
+    order: Tensor  # [epochs, rows]: rows of the federation's data, in the order to see them
+    seed: int  # for dropout and the like
+
+    def __len__(self) -> int:
+        return len(next(iter(self.models.values())))
+
+
+class Trainer(ABC):
+    name: str
+    models_at_once = 1  # how many it takes to keep the trainer busy
+
+    @abstractmethod
+    def train(self, jobs: Sequence[Job]) -> Iterator[State]:
+        """Each job's models after training, stacked, on the CPU."""
+
+
+class PlainTrainer(Trainer):
+    """One model at a time, through the user's own module."""
+
+    name = "plain"
+
+    def __init__(self, module: nn.Module, data: Examples, training: Training, loss: Loss) -> None:
+        self._module, self._data, self._training, self._loss = module.train(), data, training, loss
+
+    def train(self, jobs: Sequence[Job]) -> Iterator[State]:
+        for job in jobs:
+            trained = {key: torch.empty_like(stack) for key, stack in job.models.items()}
+            for index in range(len(job)):
+                self._module.load_state_dict({key: stack[index] for key, stack in job.models.items()})
+                with torch.random.fork_rng(), refusing("Training failed", Exception):
+                    torch.manual_seed(job.seed)
+                    descend(
+                        list(self._module.parameters()),
+                        self._batch_loss,
+                        self._data,
+                        job.order,
+                        self._training,
+                    )
+                for key, tensor in self._module.state_dict().items():
+                    trained[key][index] = tensor
+            yield trained
+
+    def _batch_loss(self, inputs: Tensor, labels: Tensor) -> Tensor:
+        return self._loss(self._module(inputs), labels)
+
+
+@torch.enable_grad()
+def descend(
+    parameters: Sequence[Tensor], loss: Loss, data: Examples, order: Tensor, training: Training
+) -> None:
+    """Minibatch descent on `loss(inputs, labels)`, in place."""
+    parameters = [parameter for parameter in parameters if parameter.requires_grad]
+    starts = [parameter.detach().clone() for parameter in parameters] if training.proximal else []
+    optimizer = (
+        torch.optim.Adam(parameters, training.rate, fused=True)
+        if training.optimizer == "adam"
+        else torch.optim.SGD(parameters, training.rate, training.momentum, fused=True)
+    )
+    inputs, labels = data
+    for epoch in order.to(inputs.device):
+        for rows in epoch.split(training.batch):
+            optimizer.zero_grad()
+            loss(inputs[rows], labels[rows]).backward()
+            # The gradient of FedProx's μ/2·‖w − start‖² (Li et al. 2020).
+            for parameter, start in zip(parameters, starts, strict=False):
+                if parameter.grad is not None:
+                    parameter.grad.add_(parameter.detach() - start, alpha=training.proximal)
+            optimizer.step()
