@@ -1,0 +1,146 @@
+import copy
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional
+
+import fedworth
+from fedworth.evaluators import choice, perceptron
+from fedworth.evaluators.low_rank import factorise
+from tests import federations
+from tests.federations import CLASSES, FEATURES, TEST, shapley_by_permutations
+from tests.test_games import plain_or
+
+
+class Own(nn.Module):
+    def __init__(self, forward):
+        super().__init__()
+        self.second, self.first = nn.Linear(FEATURES, CLASSES), nn.Linear(FEATURES, FEATURES)
+        self.compute = forward
+
+    def forward(self, x):
+        return self.compute(self, x)
+
+
+class Squared(nn.Linear):
+    def forward(self, x):
+        return super().forward(x) ** 2
+
+
+def hooked():
+    model = federations.perceptron()
+    model[0].register_forward_hook(lambda module, inputs, output: output.flip(1))
+    return model
+
+
+def frozen(*names):
+    model = nn.Sequential(
+        nn.Linear(FEATURES, 12), nn.Tanh(), nn.Linear(12, 9), nn.ReLU(), nn.Linear(9, CLASSES)
+    )
+    for name in names:
+        model.get_parameter(name).requires_grad_(False)
+    return model
+
+
+def through_numpy(m, x):
+    hidden = m.first(x)
+    hidden.detach().numpy()[:, 0] = 0
+    return m.second(hidden)
+
+
+PERCEPTRONS = {
+    "sequential": federations.perceptron,
+    "one layer": lambda: nn.Linear(FEATURES, CLASSES, bias=False),
+    "deep": frozen,
+    "frozen parts": lambda: frozen("0.weight", "0.bias", "4.weight"),
+    "frozen bias": lambda: frozen("0.bias"),
+    "dropout": lambda: nn.Sequential(
+        nn.Linear(FEATURES, 8), nn.LeakyReLU(0.3, True), nn.Dropout(), nn.Linear(8, CLASSES)
+    ),
+    "own class": lambda: Own(lambda m, x: m.second(functional.gelu(m.first(x.view(x.size(0), -1))))),
+    "scaled input": lambda: Own(lambda m, x: m.second(m.first((x - 1) / 2).relu()).log_softmax(dim=1)),
+    "one layer twice": lambda: Own(lambda m, x: m.second(m.first(torch.tanh(m.first(x))))),
+}
+LOOKALIKES = {
+    "skip connection": lambda: Own(lambda m, x: m.second(m.first(x).relu() + x)),
+    "subclass": lambda: nn.Sequential(Squared(FEATURES, 8), nn.Linear(8, CLASSES)),
+    "hook": hooked,
+    "layer norm": lambda: nn.Sequential(nn.Linear(FEATURES, 8), nn.LayerNorm(8), nn.Linear(8, CLASSES)),
+    "softmax over rows": lambda: Own(lambda m, x: m.second(m.first(x).softmax(0))),
+    "branch on weights": lambda: Own(lambda m, x: m.second(m.first(x if m.first.bias[0] < 9 else -x))),
+    "branch on activations": lambda: Own(lambda m, x: m.second(h if (h := m.first(x)).max() < 99 else -h)),
+    "branch on batch size": lambda: Own(
+        lambda m, x: m.second(m.first(x).relu() if len(x) > 500 else m.first(x))
+    ),
+    "numpy": lambda: Own(through_numpy),
+    "weight norm": lambda: nn.utils.parametrizations.weight_norm(nn.Linear(FEATURES, CLASSES)),
+}
+
+
+def both_ways(tmp_path, monkeypatch, model, test, game):
+    run = federations.train(model, "abcde", rounds=3).record(tmp_path / "run")
+    chosen = fedworth.value(run, model, test, game=game)
+    monkeypatch.setattr(choice, "trace_perceptron", lambda *_: None)
+    return chosen, fedworth.value(run, model, test, game=game)
+
+
+@pytest.mark.parametrize("game", ["or", "replay"])
+@pytest.mark.parametrize("name", PERCEPTRONS)
+def test_perceptrons_get_the_tuned_evaluator_and_the_same_values(tmp_path, monkeypatch, name, game):
+    torch.manual_seed(0)
+    tuned, general = both_ways(tmp_path, monkeypatch, PERCEPTRONS[name](), TEST, game)
+    assert (tuned.evaluator, general.evaluator) == ("perceptron", "general")
+    assert tuned.members == general.members
+
+
+@pytest.mark.parametrize("name", LOOKALIKES)
+def test_lookalikes_get_the_general_evaluator(tmp_path, name):
+    torch.manual_seed(0)
+    trained = federations.train(LOOKALIKES[name](), "ab", rounds=2)
+    result = fedworth.value(trained.record(tmp_path / "run"), trained.model, federations.blobs(1100, seed=7))
+    assert result.evaluator == "general"
+
+
+def test_the_general_evaluator_is_a_plain_loop(tmp_path):
+    trained = federations.train(hooked(), "abc")
+    result = fedworth.value(trained.record(tmp_path / "run"), trained.model, TEST, game="or")
+    assert result.values == pytest.approx(shapley_by_permutations(lambda s: plain_or(trained, s), "abc"))
+
+
+def test_the_low_rank_shortcut_barely_moves_the_shares(tmp_path, monkeypatch):
+    monkeypatch.setattr(perceptron, "SMALL_JOB", 0)
+    tuned, general = both_ways(
+        tmp_path, monkeypatch, federations.perceptron(), federations.blobs(5000, 3), "replay"
+    )
+    assert tuned.shares == pytest.approx(general.shares, abs=3e-4)
+    assert tuned.everyone == general.everyone
+
+
+def test_factors_keep_every_model_within_the_tolerance():
+    torch.manual_seed(0)
+    coordinates = torch.randn(30, 30).double() * 0.5 ** torch.arange(30)
+    coefficients = torch.randn(200, 30).double()
+    coefficients[0] = 0
+    mixing, basis = factorise(coefficients, coordinates, 1e-3, most=30)
+    errors = ((mixing @ basis - coefficients) @ coordinates).norm(dim=1)
+    assert len(basis) < 18
+    assert (errors <= 1e-3 * (coefficients @ coordinates).norm(dim=1)).all()
+    assert factorise(coefficients, coordinates, 1e-3, most=3) is None
+
+
+def test_tied_outputs_go_to_the_first_class_as_in_argmax(tmp_path):
+    model = nn.Linear(FEATURES, CLASSES)
+    model.load_state_dict({key: 0 * tensor for key, tensor in model.state_dict().items()})
+    result = fedworth.value(federations.train(model, "ab").record(tmp_path / "run"), model, TEST)
+    assert result.nobody == pytest.approx((TEST[1] == 0).double().mean().item())
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
+@pytest.mark.parametrize("build", [federations.perceptron, hooked])
+def test_cuda_agrees_with_the_cpu(tmp_path, build):
+    trained = federations.train(build())
+    run, on_gpu = trained.record(tmp_path / "run"), copy.deepcopy(trained.model).cuda()
+    expected = fedworth.value(run, on_gpu, TEST, device="cpu").values
+    assert fedworth.value(run, on_gpu, TEST, device="cuda").values == pytest.approx(expected, abs=1e-3)
+    assert all(parameter.is_cuda for parameter in on_gpu.parameters())
