@@ -19,7 +19,7 @@ def from_table(table):
 
 
 def values(utility, n):
-    return np.array(list(fedworth.shapley(utility, n).values.values()))
+    return np.array(list(fedworth.shapley(utility, n, "exact").values.values()))
 
 
 def players(table):

@@ -12,11 +12,16 @@ class FedworthError(Exception):
     """A refusal. Its message names the cause and the cure."""
 
 
+def as_typed(name: object) -> str:
+    """`Log_Loss` and `log loss` both mean `log-loss`."""
+    return "-".join(str(name).lower().replace("_", " ").split())
+
+
 def choose(kind: str, name: str, options: Mapping[str, T]) -> T:
     """Look an option up by the name that a user typed."""
-    if not isinstance(name, str) or name.lower() not in options:
+    if as_typed(name) not in options:
         raise FedworthError(f"There is no {kind} {name!r}. Choose from: {', '.join(options)}.")
-    return options[name.lower()]
+    return options[as_typed(name)]
 
 
 def whole_number(what: str, number: object, least: int) -> int:

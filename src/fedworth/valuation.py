@@ -7,8 +7,8 @@ from torch import nn
 
 from fedworth.architectures import ARCHITECTURES
 from fedworth.errors import FedworthError, choose
-from fedworth.estimators import Plan
-from fedworth.evaluators.metrics import METRICS
+from fedworth.estimators import Estimator, Plan
+from fedworth.evaluators.metrics import MetricChoice, find_metric
 from fedworth.files import PathLike
 from fedworth.games import GAMES
 from fedworth.results import Result
@@ -21,9 +21,10 @@ def value(
     test: Any = None,
     *,
     game: str = "replay",
-    estimator: str = "auto",
-    metric: str = "accuracy",
+    estimator: str | Estimator = "auto",
+    metric: MetricChoice = "accuracy",
     budget: int | None = None,
+    precision: float | None = None,
     seed: int = 0,
     device: str | torch.device = "auto",
 ) -> Result:
@@ -31,15 +32,16 @@ def value(
 
     `model` is the module that was trained; it is copied, never changed. `test` is a pair
     (inputs, labels), a Dataset or a DataLoader. A simulated run brings both with it.
-    `budget` is the most distinct coalitions to score.
+    `budget` is the most distinct coalitions to score, and `precision` the most of a pot that
+    sampling noise may move.
     """
-    game_type, metric_type = choose("game", game, GAMES), choose("metric", metric, METRICS)
+    game_type, metric_type = choose("game", game, GAMES), find_metric(metric)
     run = run if isinstance(run, Run) else Run(run)
     if not run.clients:
         raise FedworthError(
             f"The run {run.path} has no rounds with any client in them, so there is nothing to value."
         )
-    plan = Plan(len(run.clients), estimator, budget, seed)
+    plan = Plan(len(run.clients), estimator, budget, seed, precision)
     model, test = _with_simulation(run, model, test)
     return plan.solve(game_type(run, model, test, metric_type, plan.seed, device))
 

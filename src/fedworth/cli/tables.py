@@ -1,5 +1,7 @@
 """Results and payouts as people and programs read them."""
 
+import math
+from collections.abc import Callable
 from typing import Any
 
 from fedworth.cli.output import print_table, say
@@ -9,43 +11,48 @@ from fedworth.results import Result
 
 
 def show_result(result: Result) -> None:
+    permutations = f" in {result.permutations:,} permutations" if result.permutations else ""
     say(
-        f"{(result.metric or 'utility').capitalize()} went from {result.nobody:.4f} to {result.everyone:.4f}"
+        result.progress[0].upper()
+        + result.progress[1:]
         + (f" on {result.test_rows:,} test rows." if result.test_rows else "."),
-        f"Game {result.game}, estimator {result.estimator}: {result.evaluations:,} coalitions, "
+        f"Game {result.game}, estimator {result.estimator}: {result.evaluations:,} coalitions{permutations}, "
         f"{result.evaluator} evaluator on {result.device}.",
     )
-    shares, refusal = _shares(result)
+    sampled, figure = any(member.sampling for member in result.members), _figure_format(result)
     print_table(
-        ["Client", "Value", "95% interval", "Share"],
+        ["Client", "Value", "95% interval", *["± sampling", "± test set"] * sampled, "Share"],
         (
             [
                 member.client,
-                f"{member.value:z.4f}",
-                "{:z.4f} to {:z7.4f}".format(*member.interval),
-                f"{shares[member.client]:z.1%}" if shares else "none",
+                figure(member.value),
+                " to ".join(figure(end).rjust(len(figure(-abs(end)))) for end in member.interval),
+                *[figure(member.sampling), figure(member.test_set)] * sampled,
+                f"{member.share.value:z.1%}" if member.share else "none",
             ]
             for member in result.members
         ),
     )
-    say(*result.notes, *([refusal] if refusal else []))
+    if result.pot_noise:
+        say(f"Sampling noise moves at most {result.pot_noise:.2%} of a pot, 19 times in 20.")
+    say(*result.notes, *filter(None, [_why_no_shares(result)]))
 
 
 def result_document(result: Result) -> dict[str, Any]:
-    shares, refusal = _shares(result)
-    figures = {
+    refusal = _why_no_shares(result)
+    return {
         "values": result.values,
         "intervals": result.intervals,
-        "shares": shares,
+        "shares": None if refusal else result.shares,
+        "share_intervals": None if refusal else result.share_intervals,
         "no_shares_because": refusal,
-    }
-    return figures | result.model_dump(exclude={"members"})
+    } | result.model_dump(exclude={"utilities"})
 
 
 def show_payout(payout: Payout, result: Result) -> None:
-    values = result.values
+    values, figure = result.values, _figure_format(result)
     rows = [
-        [client, f"{values[client]:z.4f}", f"{amount / payout.pot:.1%}", f"{amount:,}"]
+        [client, figure(values[client]), f"{amount / payout.pot:.1%}", f"{amount:,}"]
         for client, amount in payout.amounts.items()
     ]
     print_table(
@@ -61,8 +68,16 @@ def payout_document(payout: Payout) -> dict[str, Any]:
     }
 
 
-def _shares(result: Result) -> tuple[dict[Any, float] | None, str | None]:
+def _figure_format(result: Result) -> Callable[[float], str]:
+    """Enough decimals for three digits of the largest value, whatever the metric's scale."""
+    largest = max(map(abs, result.values.values())) or 1
+    decimals = max(4 if largest < 1 else 0, 2 - math.floor(math.log10(largest)))
+    return lambda number: f"{number:z,.{decimals}f}"
+
+
+def _why_no_shares(result: Result) -> str | None:
     try:
-        return result.shares, None
+        result.check_gain()
     except FedworthError as refusal:
-        return None, str(refusal)
+        return str(refusal)
+    return None

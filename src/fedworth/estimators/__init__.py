@@ -1,6 +1,8 @@
 """Shapley values of any cooperative game."""
 
+from fedworth.estimators.base import Estimator
 from fedworth.estimators.game import Coalitions, Floats, Game
-from fedworth.estimators.solve import Plan, shapley
+from fedworth.estimators.permutations import AdjustedTmc, Tmc
+from fedworth.estimators.solve import ESTIMATORS, Plan, shapley
 
-__all__ = ["Coalitions", "Floats", "Game", "Plan", "shapley"]
+__all__ = ["ESTIMATORS", "AdjustedTmc", "Coalitions", "Estimator", "Floats", "Game", "Plan", "Tmc", "shapley"]

@@ -21,15 +21,23 @@ class Game(ABC):
     clients: tuple[Client, ...]
     provenance = Provenance()
     batch = 4096  # the most coalitions to ask for at once
-    NOT_FINITE = "the function returned NaN or infinity"  # the cause to name when a utility is not finite
+    cost = 0.0  # about how many arithmetic operations a coalition takes, if known
+    folds = 0
+    classes: tuple[int, ...] = ()
+    rounds: tuple[int, ...] = ()
+    NOT_FINITE = "the function returned NaN or infinity"  # the cause to name for such a utility
 
     @abstractmethod
     def scores(self, coalitions: Coalitions) -> Floats:
-        """One row per coalition: its utility, then its utility without each fold of the test set.
+        """One row per coalition: its utility, the same without each fold of the test set, and its parts.
 
-        Estimators are linear in the utilities, so the extra columns carry the test set's noise
-        through to the values. A game with no test set has the first column only.
+        The parts are one for each of `classes`, then one for each of `rounds`. Estimators are linear
+        in the utilities, so every column carries through to the values.
         """
+
+    def identity(self) -> str | None:
+        """A hash of all that the utilities depend on. With one, a long valuation can resume."""
+        return None
 
     def __call__(self, coalitions: Coalitions) -> Floats:
         return self.scores(np.asarray(coalitions, bool))[:, 0]

@@ -5,50 +5,56 @@ import numpy as np
 from fedworth import progress
 from fedworth.errors import FedworthError
 from fedworth.estimators.game import Coalitions, Floats, Game
+from fedworth.estimators.journal import Journal
 
 
 class Ledger:
     """Stands between an estimator and a game, so that no coalition is scored twice."""
 
     def __init__(self, game: Game) -> None:
-        self.n = len(game.clients)
-        self._game = game
-        self._rows: dict[bytes, int] = {}
+        self.n, self._game = len(game.clients), game
         # On their own, the two ends go through no approximation that a batch might get.
         ends = np.array([[False] * self.n, [True] * self.n])
-        self._table = self._score(ends)
-        self._rows = {key: row for row, key in enumerate(_keys(ends))}
-        self.nobody, self.everyone = self._table
+        self.nobody, self.everyone = scores = self._score(ends)
+        self._scores = dict(zip(_keys(ends), scores, strict=True))
+        self.journal = Journal(game, scores)
+        self._restored = self.journal.restore()
 
     @property
     def evaluations(self) -> int:
-        return len(self._rows)
+        return len(self._scores)
+
+    def utilities(self) -> dict[str, float]:
+        """By coalition, in hexadecimal: bit i, from the lowest, is client i."""
+        return {f"{int.from_bytes(key, 'little'):x}": row[0].item() for key, row in self._scores.items()}
+
+    def unscored(self, coalitions: Coalitions) -> set[bytes]:
+        """A key for each of `coalitions` that would cost an evaluation."""
+        return {key for key in _keys(coalitions) if key not in self._scores}
 
     def __call__(self, coalitions: Coalitions) -> Floats:
         keys = _keys(coalitions)
-        new = {key: row for row, key in enumerate(keys) if key not in self._rows}
-        if new:
-            self._table = np.concatenate([self._table, self._score(coalitions[list(new.values())])])
-            self._rows.update(zip(new, range(len(self._rows), len(self._table)), strict=True))
-        return self._table[[self._rows[key] for key in keys]]
+        if self._restored:
+            self._scores |= {key: self._restored.pop(key) for key in keys if key in self._restored}
+        new = list({key: row for row, key in enumerate(keys) if key not in self._scores}.values())
+        with progress.task(f"Scoring {len(new):,} coalitions", len(new)) as advance:
+            for start in range(0, len(new), self._game.batch):
+                rows = new[start : start + self._game.batch]
+                scores = dict(zip((keys[row] for row in rows), self._score(coalitions[rows]), strict=True))
+                self._scores |= scores
+                self.journal.add(scores)
+                advance(len(rows))
+        return np.array([self._scores[key] for key in keys])
 
     def _score(self, coalitions: Coalitions) -> Floats:
-        parts = []
-        with progress.task(f"Scoring {len(coalitions):,} coalitions", len(coalitions)) as advance:
-            for batch in np.array_split(coalitions, -(-len(coalitions) // self._game.batch)):
-                parts.append(self._game.scores(batch))
-                self._check_finite(batch, parts[-1])
-                advance(len(batch))
-        return np.concatenate(parts)
-
-    def _check_finite(self, coalitions: Coalitions, scores: Floats) -> None:
-        broken = np.flatnonzero(~np.isfinite(scores).all(axis=1))
-        if len(broken):
-            members = [self._game.clients[i] for i in np.flatnonzero(coalitions[broken[0]])]
+        scores = np.ascontiguousarray(self._game.scores(coalitions), float)
+        for broken in np.flatnonzero(~np.isfinite(scores).all(axis=1)):
+            members = [self._game.clients[i] for i in np.flatnonzero(coalitions[broken])]
             raise FedworthError(f"The coalition {members} has no finite utility: {self._game.NOT_FINITE}.")
+        return scores
 
 
 def _keys(coalitions: Coalitions) -> list[bytes]:
-    packed = np.ascontiguousarray(np.packbits(coalitions, axis=1))
+    packed = np.ascontiguousarray(np.packbits(coalitions, axis=1, bitorder="little"))
     keys: list[bytes] = packed.view(f"V{packed.shape[1]}").ravel().tolist()
     return keys

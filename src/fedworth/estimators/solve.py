@@ -1,65 +1,151 @@
 """From a game and an estimator to a result."""
 
+from dataclasses import asdict
+from numbers import Real
+
 import numpy as np
 from scipy.special import stdtrit
 
 from fedworth.errors import FedworthError, choose, whole_number
-from fedworth.estimators.exact import check_exact, exact
+from fedworth.estimators.base import Estimator, Found, Random, pot_noise
+from fedworth.estimators.exact import Exact, LeaveOneOut
 from fedworth.estimators.game import Floats, FunctionGame, Game, Utility
+from fedworth.estimators.group_testing import GroupTesting
 from fedworth.estimators.ledger import Ledger
-from fedworth.results import Member, Result
+from fedworth.estimators.permutations import AdjustedTmc, Tmc
+from fedworth.estimators.surrogate import Surrogate
+from fedworth.results import Estimate, Member, Result
 
-ESTIMATORS = {"auto": "exact", "exact": "exact"}
+ESTIMATORS: dict[str, Estimator] = {
+    estimator.name: estimator
+    for estimator in (Exact(), Surrogate(), Tmc(), AdjustedTmc(), GroupTesting(), LeaveOneOut())
+}
+# Without a budget, `auto` is exact up to the first size, and up to the second if the game is cheap.
+_ALWAYS_EXACT, _EXACT_IF_CHEAP, _CHEAP = 6, 12, 2e13
 
 
 def shapley(
     utility: Utility | Game,
     n: int | None = None,
-    estimator: str = "auto",
+    estimator: str | Estimator = "auto",
     budget: int | None = None,
     seed: int = 0,
+    precision: float | None = None,
 ) -> Result:
     """The Shapley values of any cooperative game.
 
     `utility` maps a bool array [coalitions, n] to floats [coalitions], and its clients are 0..n-1.
-    A `Game` knows its own clients. `budget` is the most distinct coalitions to score.
+    A `Game` knows its own clients. `budget` is the most distinct coalitions to score, and
+    `precision` the most of a pot that sampling noise may move.
     """
     if not isinstance(utility, Game):
         n = whole_number("The number of clients", n, least=1)
-        return Plan(n, estimator, budget, seed).solve(FunctionGame(utility, n))
+        return Plan(n, estimator, budget, seed, precision).solve(FunctionGame(utility, n))
     if n not in (None, len(utility.clients)):
         raise FedworthError(f"The game has {len(utility.clients)} clients, not {n!r}.")
-    return Plan(len(utility.clients), estimator, budget, seed).solve(utility)
+    return Plan(len(utility.clients), estimator, budget, seed, precision).solve(utility)
 
 
 class Plan:
-    """An estimator's settings, checked before any time is spent on a game."""
+    """How to value n clients, checked before any time is spent on a game."""
 
-    def __init__(self, n: int, estimator: str, budget: int | None, seed: int) -> None:
-        self.estimator = choose("estimator", estimator, ESTIMATORS)
+    def __init__(
+        self, n: int, estimator: str | Estimator, budget: int | None, seed: int, precision: float | None
+    ) -> None:
+        options: dict[str, Estimator | None] = {"auto": None, **ESTIMATORS}
+        self._estimator = (
+            estimator if isinstance(estimator, Estimator) else choose("estimator", estimator, options)
+        )
         self.budget = None if budget is None else whole_number("The budget", budget, least=1)
         self.seed = whole_number("The seed", seed, least=0)
-        check_exact(n, self.budget)
+        if precision is not None and not (isinstance(precision, Real) and 0 < precision < 1):
+            raise FedworthError(f"The precision is a part of a pot, such as 0.01 for 1%, not {precision!r}.")
+        self.precision = None if precision is None else float(precision)
+
+        method = self._estimator or Surrogate()
+        if n > method.most_clients:
+            cure = " Use the estimator surrogate." * (n <= Surrogate.most_clients)
+            raise FedworthError(
+                f"Too many clients for {method.name} values: there are {n:,}, and the limit is "
+                f"{method.most_clients:,}.{cure}"
+            )
+        if self.budget is not None and self.budget < method.least_budget(n):
+            raise FedworthError(
+                f"The estimator {method.name} needs a budget of {method.least_budget(n)} coalitions or more "
+                f"for {n} clients, and it is {self.budget}."
+            )
+        if precision and not method.takes_precision:
+            raise FedworthError(
+                f"The estimator {method.name} does not work to a precision. Use auto or surrogate."
+            )
 
     def solve(self, game: Game) -> Result:
-        ledger = Ledger(game)
-        values = exact(ledger)
-        margins = _test_set_margins(values[:, 1:])
+        estimator, ledger = self._estimator or self._automatic(game), Ledger(game)
+        found = estimator.estimate(ledger, Random(np.random.MT19937(self.seed)), self.budget, self.precision)
+        ledger.journal.discard()
+        gained = ledger.everyone[0] > ledger.nobody[0] and found.values[:, 0].sum() > 0
+        margins = np.zeros(ledger.n) if found.margins is None else found.margins
+        notes = (*game.provenance.notes, *filter(None, [found.shortfall]))
         return Result(
-            **game.provenance.model_dump(),
-            estimator=self.estimator,
+            **game.provenance.model_dump(exclude={"notes"}),
+            notes=notes,
+            estimator=estimator.name,
+            settings=asdict(estimator),
+            budget=self.budget,
+            precision=self.precision,
             seed=self.seed,
             evaluations=ledger.evaluations,
+            permutations=found.permutations,
+            converged=not found.shortfall,
+            pot_noise=pot_noise(found.values[:, 0], margins) if gained else None,
             nobody=ledger.nobody[0],
             everyone=ledger.everyone[0],
-            members=tuple(
-                Member(client=client, value=value, interval=(value - margin, value + margin))
-                for client, value, margin in zip(game.clients, values[:, 0], margins, strict=True)
-            ),
+            members=_members(game, found, margins, gained),
+            utilities=ledger.utilities(),
         )
 
+    def _automatic(self, game: Game) -> Estimator:
+        n = len(game.clients)
+        if self.budget is not None:
+            affordable = (
+                n <= Exact.most_clients
+                and self.budget >= 2**n
+                and (not self.precision or n <= _EXACT_IF_CHEAP)
+            )
+        else:
+            affordable = n <= _ALWAYS_EXACT or (n <= _EXACT_IF_CHEAP and 2**n * game.cost <= _CHEAP)
+        return Exact() if affordable else Surrogate()
 
-def _test_set_margins(without_each_fold: Floats) -> Floats:
+
+def _members(game: Game, found: Found, margins: Floats, gained: bool) -> tuple[Member, ...]:
+    whole, folds, by_class, by_round = np.split(
+        found.values, np.cumsum([1, game.folds, len(game.classes)]), axis=1
+    )
+    values, total = whole[:, 0], whole.sum()
+    test_margins = _jackknife(folds)
+    shares: list[Estimate | None] = [None] * len(values)
+    if gained:
+        # To first order, a share moves as its value less its part of the total.
+        moves = _jackknife(folds - whole / total * folds.sum(axis=0))
+        parts = np.array([values, margins, moves]).T / total
+        shares = [
+            Estimate(value=value, sampling=sampling, test_set=test_set) for value, sampling, test_set in parts
+        ]
+    return tuple(
+        Member(
+            client=client,
+            value=values[i],
+            sampling=margins[i],
+            test_set=test_margins[i],
+            share=shares[i],
+            by_class=dict(zip(game.classes, by_class[i], strict=True)),
+            by_round=dict(zip(game.rounds, by_round[i], strict=True)),
+        )
+        for i, client in enumerate(game.clients)
+    )
+
+
+def _jackknife(without_each_fold: Floats) -> Floats:
     """Half the 95% interval, by the delete-a-group jackknife."""
     n, folds = without_each_fold.shape
     if not folds:

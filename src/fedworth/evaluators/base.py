@@ -28,8 +28,25 @@ class Evaluator(ABC):
 
     name: str
 
-    def __init__(self, network: Network, test: TestSet, metric: Metric) -> None:
-        self.network, self.test, self.metric = network, test, metric
+    def __init__(self, network: Network, test: TestSet, metric: Metric, ends: Tensor) -> None:
+        """`ends` are the outputs of the initial and final models."""
+        self.network, self.test, self.metric, self._ends = network, test, metric, ends
+
+    @abstractmethod
+    def cost(self) -> float:
+        """About how many arithmetic operations one model takes."""
+
+    def general(self) -> "Evaluator":
+        return GeneralEvaluator(self.network, self.test, self.metric, self._ends)
+
+    def ingredients(self) -> Iterator[object]:
+        """All that a score depends on besides the model's mixed tensors. The outputs stand for the code."""
+        module, recorded = self.network.module, set(map(id, self.network.tensors.values()))
+        yield from (self._ends, self.test.labels, self.test.folds, module)
+        yield from (
+            tensor for tensor in [*module.parameters(), *module.buffers()] if id(tensor) not in recorded
+        )
+        yield from (tensor for batch in self.test.batches for tensor in batch)
 
     @abstractmethod
     def outputs(self, models: Mixtures) -> Iterator[Outputs]:
@@ -41,10 +58,11 @@ class Evaluator(ABC):
 
     @torch.no_grad()
     def scores(self, models: Mixtures) -> Tensor:
-        """[models, 1 + folds] on the CPU. A model with a non-finite output scores NaN."""
+        """[models, 1 + folds + classes] on the CPU; higher is better. Non-finite outputs score NaN."""
         at_once = min(
             STACKED_NUMBERS // max(1, self.numbers_per_model(models)),
-            _OBSERVED_NUMBERS // (self.test.rows * self.metric.kept),
+            _OBSERVED_NUMBERS
+            // (self.test.rows * self.metric.kept + 4 * self.metric.fold_count * self._ends.shape[1]),
         )
         groups = -(-len(models) // max(1, at_once))
         size = -(-len(models) // groups)
@@ -70,13 +88,22 @@ class Evaluator(ABC):
                 advance(len(block.values) * block.values.shape[2])
         broken = ~sums.isfinite()
         observed[:, :, broken] = 0
-        return self.metric.scores(observed).cpu().masked_fill(broken[:, None].cpu(), torch.nan)
+        scores = self.metric.scores(observed).T.cpu() * (1 if self.metric.higher_is_better else -1)
+        return scores.masked_fill(broken[:, None].cpu(), torch.nan)
 
 
 class GeneralEvaluator(Evaluator):
     """Loads each model into the user's module and runs it."""
 
     name = "general"
+
+    def cost(self) -> float:
+        from torch.utils.flop_counter import FlopCounterMode
+
+        sample = self.test.batches[0].map(lambda tensor: tensor[:4])
+        with FlopCounterMode(display=False) as counter:
+            self.network(sample)
+        return float(counter.get_total_flops()) / sample.rows * self.test.rows
 
     def numbers_per_model(self, models: Mixtures) -> int:
         return models.span.parameters

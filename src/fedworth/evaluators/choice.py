@@ -5,7 +5,7 @@ from torch import Tensor
 
 from fedworth.errors import FedworthError
 from fedworth.evaluators.base import Evaluator, GeneralEvaluator, plain_outputs
-from fedworth.evaluators.metrics import Metric
+from fedworth.evaluators.metrics import MetricFactory
 from fedworth.evaluators.network import Network
 from fedworth.evaluators.perceptron import PerceptronEvaluator
 from fedworth.evaluators.test_set import TestSet
@@ -14,7 +14,7 @@ from fedworth.mixtures import Mixtures
 
 
 @torch.no_grad()
-def choose_evaluator(network: Network, test: TestSet, metric: type[Metric], ends: Mixtures) -> Evaluator:
+def choose_evaluator(network: Network, test: TestSet, metric: MetricFactory, ends: Mixtures) -> Evaluator:
     """`ends` are the initial and the final model."""
     expected = torch.stack(list(plain_outputs(network, test, ends)))
     for name, outputs in zip(("initial", "final"), expected, strict=True):
@@ -22,15 +22,14 @@ def choose_evaluator(network: Network, test: TestSet, metric: type[Metric], ends
             raise FedworthError(f"The run's {name} model gives non-finite outputs on the test set.")
     scorer = metric(test, expected)
 
-    perceptron = trace_perceptron(
-        network, test, [*ends.span.shapes, *(ends.buffers.span.shapes if ends.buffers else ())]
-    )
-    if perceptron and not ends.buffers and network.tensors[perceptron.first.weight].ndim == 2:
-        tuned = PerceptronEvaluator(network, test, scorer, perceptron)
+    varying = [*ends.span.shapes, *(ends.buffers.span.shapes if ends.buffers else ())]
+    perceptron = trace_perceptron(network.module, network.tensors, test.batches, varying)
+    if perceptron and all(key in ends.span.shapes or key not in varying for key in perceptron.tensors()):
+        tuned = PerceptronEvaluator(network, test, scorer, expected, perceptron)
         # Tracing cannot see arithmetic done outside torch.
         if _reproduces(tuned, ends, expected):
             return tuned
-    return GeneralEvaluator(network, test, scorer)
+    return GeneralEvaluator(network, test, scorer, expected)
 
 
 def _reproduces(evaluator: Evaluator, models: Mixtures, expected: Tensor) -> bool:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from fedworth.errors import FedworthError, refusing
+from fedworth.evaluators.inputs import Inputs
 from fedworth.run.states import State, match_keys
 
 
@@ -67,17 +68,16 @@ class Network:
             self.tensors[key].copy_(tensor)
 
     @torch.no_grad()
-    def __call__(self, inputs: Tensor) -> Tensor:
+    def __call__(self, inputs: Inputs) -> Tensor:
         """The outputs [rows, outputs] for one batch."""
-        with refusing(f"The model fails on the test set ({inputs.dtype}, {list(inputs.shape)})", Exception):
+        given = ", ".join(f"{tensor.dtype} {list(tensor.shape)}" for tensor in inputs)
+        with refusing(f"The model fails on the test set ({given})", Exception):
             # A copy, because a forward pass may change its input in place.
-            outputs = self.module(inputs.clone())
-        return as_rows(outputs, len(inputs)).to(self.dtype)
+            outputs = inputs.map(Tensor.clone).feed(self.module)
+        return _as_rows(outputs, inputs.rows).to(self.dtype)
 
 
-def as_rows(outputs: object, rows: int) -> Tensor:
-    if not isinstance(outputs, Tensor):
-        raise FedworthError(f"The model must return a tensor, not this {type(outputs).__name__}.")
+def _as_rows(outputs: Tensor, rows: int) -> Tensor:
     # A model that ends in squeeze() drops the row dimension of a batch of one.
     if (rows > 1 and outputs.shape[:1] != (rows,)) or sum(size > 1 for size in outputs.shape) > 1 + (
         rows > 1

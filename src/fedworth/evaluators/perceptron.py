@@ -15,7 +15,7 @@ from fedworth.evaluators.low_rank import factorise
 from fedworth.evaluators.metrics import Metric
 from fedworth.evaluators.network import Network
 from fedworth.evaluators.test_set import TestSet
-from fedworth.evaluators.tracing import Linear, Perceptron
+from fedworth.evaluators.tracing import Perceptron, apply_stacked
 from fedworth.mixtures import Mixtures, Span
 from fedworth.run.states import State
 
@@ -30,21 +30,28 @@ _CACHED_NUMBERS = {"cpu": 2**19, "cuda": 2**27}
 class PerceptronEvaluator(Evaluator):
     name = "perceptron"
 
-    def __init__(self, network: Network, test: TestSet, metric: Metric, perceptron: Perceptron) -> None:
-        super().__init__(network, test, metric)
+    def __init__(
+        self, network: Network, test: TestSet, metric: Metric, ends: Tensor, perceptron: Perceptron
+    ) -> None:
+        super().__init__(network, test, metric, ends)
         self._first, self._rest = perceptron.first, perceptron.rest
         self._features = torch.cat(perceptron.features)
         self._units, self._inputs = map(int, network.tensors[self._first.weight].shape)
-        self._later_keys = [key for step in self._rest if isinstance(step, Linear) for key in _keys(step)]
+        self._later_keys = perceptron.tensors(start=1)
         self._coordinates: WeakKeyDictionary[Span, Tensor] = WeakKeyDictionary()
 
     def numbers_per_model(self, models: Mixtures) -> int:
-        return sum(self.network.tensors[key].numel() for key in [*_keys(self._first), *self._later_keys])
+        return sum(self.network.tensors[key].numel() for key in [*self._first.tensors, *self._later_keys])
+
+    def cost(self) -> float:
+        # Mixing takes about an eighth of a first layer's work.
+        later = sum(self.network.tensors[key].numel() for key in self._later_keys)
+        return 2 * self.test.rows * (self._units * self._inputs / 8 + later)
 
     def outputs(self, models: Mixtures) -> Iterator[Outputs]:
         later = self._tensors(models, self._later_keys)
         mixing, basis = self._factorise(models)
-        first = self._tensors(Mixtures(models.span, basis), _keys(self._first), origin=basis[:, 0])
+        first = self._tensors(Mixtures(models.span, basis), self._first.tensors, origin=basis[:, 0])
 
         cached = _CACHED_NUMBERS[self.network.device.type]
         widest = max([self._units, *(later[key].shape[1] for key in later)])
@@ -56,7 +63,7 @@ class PerceptronEvaluator(Evaluator):
             blocks = []
             for group, tensors in zip(groups, weights, strict=True):
                 hidden = projected[group] if mixing is None else mixing[group] @ projected
-                blocks.append(self._finish(hidden.view(len(hidden), self._units, -1), tensors))
+                blocks.append(apply_stacked(self._rest, hidden.view(len(hidden), self._units, -1), tensors))
             yield Outputs(slice(0, len(models)), rows, torch.cat(blocks))
 
     def _factorise(self, models: Mixtures) -> tuple[Tensor | None, Tensor]:
@@ -83,7 +90,7 @@ class PerceptronEvaluator(Evaluator):
         if span not in self._coordinates:
             sizes = (self._features.square().mean(0).sqrt().cpu(), torch.ones(()))
             scales = {
-                key: size for key, size in zip(_keys(self._first), sizes, strict=False) if key in span.shapes
+                key: size for key, size in zip(self._first.tensors, sizes, strict=False) if key in span.shapes
             }
             self._coordinates[span] = span.coordinates(scales)
         return self._coordinates[span]
@@ -106,20 +113,6 @@ class PerceptronEvaluator(Evaluator):
             features = self._features[start : start + block_rows]
             projected = torch.addmm(bias, weight, features.T)
             yield slice(start, start + len(features)), projected.view(-1, self._units * len(features))
-
-    def _finish(self, values: Tensor, tensors: State) -> Tensor:
-        for step in self._rest:
-            if not isinstance(step, Linear):
-                values = step(values)
-            elif step.bias:
-                values = torch.baddbmm(tensors[step.bias][:, :, None], tensors[step.weight], values)
-            else:
-                values = torch.bmm(tensors[step.weight], values)
-        return values
-
-
-def _keys(layer: Linear) -> list[str]:
-    return [layer.weight, layer.bias] if layer.bias else [layer.weight]
 
 
 def _floor_power_of_two(number: int) -> int:

@@ -1,17 +1,20 @@
 """The test set, read once so that every coalition faces the same rows."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from itertools import groupby
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
 from fedworth.errors import FedworthError, refusing
+from fedworth.evaluators.inputs import Inputs
 from fedworth.run.states import as_tensor, is_finite
 
 FOLDS = 40
+_LABEL_KEYS = ("labels", "label", "targets", "target", "y")
 _BATCH_NUMBERS = 2**19
 _BATCH_ROWS = 1024
 _TOKEN_COST = 64  # an integer input usually becomes an embedding
@@ -24,7 +27,8 @@ class TestSet:
 
     def __init__(self, source: Any, dtype: torch.dtype, device: torch.device, seed: int) -> None:
         pairs = _read(source, "test set", seed)
-        self.labels = torch.cat([labels for _, labels in pairs])
+        with refusing("The test set's labels differ in shape", RuntimeError):
+            self.labels = torch.cat([labels for _, labels in pairs])
         self.rows = len(self.labels)
         if self.rows < 2:
             raise FedworthError("The test set has one row. Values and their intervals need at least two.")
@@ -33,53 +37,96 @@ class TestSet:
             torch.randperm(self.rows, generator=torch.Generator().manual_seed(seed)) % self.fold_count
         )
         self.batches = [
-            batch.to(device, dtype if batch.is_floating_point() else None)
+            batch.map(lambda tensor: tensor.to(device, dtype if tensor.is_floating_point() else None))
             for batch in _rebatched([inputs for inputs, _ in pairs])
         ]
 
 
 def read_examples(source: Any, name: str, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     """All of a data set, as one tensor of inputs and one of labels."""
+    pairs = _read(source, name, seed=0)
+    if any(len(list(inputs)) > 1 for inputs, _ in pairs):
+        raise FedworthError(f"The simulator trains on one tensor of inputs, and the {name} has several.")
     with refusing(f"Cannot read the {name}", RuntimeError):
-        inputs, labels = (torch.cat(parts) for parts in zip(*_read(source, name, seed=0), strict=True))
-    return inputs.to(dtype) if inputs.is_floating_point() else inputs, labels
+        inputs = torch.cat([tensor for inputs, _ in pairs for tensor in inputs])
+        return inputs.to(dtype) if inputs.is_floating_point() else inputs, torch.cat(
+            [labels for _, labels in pairs]
+        )
 
 
-def _read(source: Any, name: str, seed: int) -> list[tuple[Tensor, Tensor]]:
-    if isinstance(source, Dataset):
-        source = DataLoader(source, batch_size=256)
-    if not isinstance(source, DataLoader):
-        if not isinstance(source, tuple | list) or len(source) != 2:
-            raise FedworthError(
-                f"The {name} must be a pair (inputs, labels), a Dataset or a DataLoader, "
-                f"not this {type(source).__name__}."
-            )
-        source = [source]
+def _read(source: Any, name: str, seed: int) -> list[tuple[Inputs, Tensor]]:
     # A loader may shuffle or augment. The seed fixes that, and the caller's generator stays as it was.
     with torch.random.fork_rng(devices=[]), refusing(f"Cannot read the {name}", Exception):
         torch.default_generator.manual_seed(seed)
-        pairs = [_checked_pair(batch, name) for batch in source]
+        pairs = [_checked_pair(batch, name) for batch in _batches(source)]
     if not any(len(labels) for _, labels in pairs):
         raise FedworthError(f"The {name} is empty.")
-    return pairs
+    return [(inputs, labels) for inputs, labels in pairs if len(labels)]
 
 
-def _checked_pair(batch: Any, name: str) -> tuple[Tensor, Tensor]:
-    if not isinstance(batch, tuple | list) or len(batch) != 2:
-        raise FedworthError(f"Each item of the {name} must be a pair (inputs, labels).")
-    inputs, labels = map(as_tensor, batch)
-    if len(inputs) != len(labels):
-        raise FedworthError(f"The {name} has {len(inputs)} inputs but {len(labels)} labels.")
-    for part, tensor in [("inputs", inputs), ("labels", labels)]:
-        if not is_finite(tensor):
+def _batches(source: Any) -> Iterable[Any]:
+    if isinstance(source, DataLoader):
+        return source
+    # A Hugging Face data set is not a torch one, but serves rows in the same way.
+    if isinstance(source, Dataset) or hasattr(source, "__getitems__"):
+        return DataLoader(source, batch_size=256, collate_fn=_collate)
+    is_batches = (
+        isinstance(source, list) and source and all(isinstance(batch, tuple | Mapping) for batch in source)
+    )
+    return source if is_batches else [source]
+
+
+def _collate(rows: list[Any]) -> Any:
+    """Like torch's own, except that a list of numbers is one row's vector."""
+    if isinstance(rows[0], Mapping):
+        return {key: _collate([row[key] for row in rows]) for key in rows[0]}
+    if isinstance(rows[0], tuple) or (
+        isinstance(rows[0], list) and any(isinstance(x, Tensor) for x in rows[0])
+    ):
+        return tuple(_collate(list(column)) for column in zip(*rows, strict=True))
+    return torch.stack(rows) if isinstance(rows[0], Tensor) else np.asarray(rows)
+
+
+def _checked_pair(batch: Any, name: str) -> tuple[Inputs, Tensor]:
+    if isinstance(batch, Mapping):
+        key = next((key for key in _LABEL_KEYS if key in batch), None)
+        if key is None:
+            raise FedworthError(
+                f"The {name} has no labels: none of its keys is one of {', '.join(_LABEL_KEYS)}."
+            )
+        batch = {other: batch[other] for other in batch if other != key}, batch[key]
+    if not isinstance(batch, tuple | list) or len(batch) < 2:
+        raise FedworthError(
+            f"The {name} must be a pair (inputs, labels), a dict with labels, or a Dataset or DataLoader of "
+            f"those, not this {type(batch).__name__}."
+        )
+    given, labels = list(batch[:-1]), as_tensor(batch[-1])
+    if isinstance(given[0], Mapping):
+        inputs = Inputs(named={key: as_tensor(data) for key, data in given[0].items() if _is_numeric(data)})
+    else:
+        several = isinstance(given[0], tuple | list) and len(given[0]) != len(labels)
+        inputs = Inputs(tuple(map(as_tensor, given[0] if several else given)))
+    if not list(inputs):
+        raise FedworthError(f"The {name} has no numeric inputs.")
+    for tensor in inputs:
+        if len(tensor) != len(labels):
+            raise FedworthError(f"The {name} has {len(tensor)} inputs but {len(labels)} labels.")
+    for part, tensors in [("inputs", list(inputs)), ("labels", [labels])]:
+        if not all(map(is_finite, tensors)):
             raise FedworthError(f"The {name} has non-finite {part} (NaN or infinity).")
     return inputs, labels
 
 
-def _rebatched(batches: list[Tensor]) -> Iterator[Tensor]:
+def _is_numeric(column: Any) -> bool:
+    return isinstance(column, Tensor) or np.asarray(column).dtype.kind in "biuf"
+
+
+def _rebatched(batches: list[Inputs]) -> Iterator[Inputs]:
     """Batches that are large enough to be quick and small enough to fit, whatever size they came in."""
-    for shape, alike in groupby(batches, key=lambda batch: batch.shape[1:]):
+    for _, alike in groupby(batches, key=lambda batch: ([t.shape[1:] for t in batch], list(batch.named))):
         parts = list(alike)
-        joined = parts[0] if len(parts) == 1 else torch.cat(parts)
-        cost = max(1, shape.numel()) * (1 if joined.is_floating_point() else _TOKEN_COST)
-        yield from joined.split(min(_BATCH_ROWS, max(8, _BATCH_NUMBERS // cost)))
+        joined = [torch.cat(column) if len(parts) > 1 else column[0] for column in zip(*parts, strict=True)]
+        cost = sum(t.shape[1:].numel() * (1 if t.is_floating_point() else _TOKEN_COST) for t in joined)
+        rows = min(_BATCH_ROWS, max(8, _BATCH_NUMBERS // max(1, cost)))
+        for tensors in zip(*(tensor.split(rows) for tensor in joined), strict=True):
+            yield parts[0].holding(list(tensors))

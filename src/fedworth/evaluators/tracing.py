@@ -4,17 +4,16 @@ Classes and attribute names prove nothing: a `forward` or a hook can do anything
 call is seen, on every test batch, and one that is not understood rules the module out.
 """
 
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from fedworth.evaluators.network import Network
-from fedworth.evaluators.test_set import TestSet
+from fedworth.evaluators.inputs import Inputs
 
 
 def _spellings(names: str) -> set[Any]:
@@ -42,6 +41,10 @@ class Linear:
     weight: str
     bias: str | None
 
+    @property
+    def tensors(self) -> list[str]:
+        return [self.weight, self.bias] if self.bias else [self.weight]
+
 
 @dataclass(frozen=True)
 class Activation:
@@ -55,39 +58,65 @@ class Activation:
         return self.function(values, *self.arguments, **dict(self.keywords))
 
 
+RELU = Activation(torch.relu_)
+
+
 @dataclass(frozen=True)
 class Perceptron:
-    features: list[Tensor]  # what the first layer was given, for each test batch
+    features: list[Tensor]  # what the first layer was given, for each batch
+    takes_raw_inputs: bool  # the features are the inputs, reshaped at most
     first: Linear
     rest: list[Linear | Activation]
 
+    def tensors(self, start: int = 0) -> list[str]:
+        """The tensors of the layers from `start` on."""
+        layers = [step for step in (self.first, *self.rest) if isinstance(step, Linear)]
+        return [key for layer in layers[start:] for key in layer.tensors]
 
-def trace_perceptron(network: Network, test: TestSet, varying: Collection[str]) -> Perceptron | None:
-    """The layers that `network` applies, if it is a perceptron in the tensors named `varying`.
+
+def apply_stacked(
+    steps: Iterable[Linear | Activation], values: Tensor, stacks: Mapping[str, Tensor]
+) -> Tensor:
+    """Take [models, units, rows] through each model's own layers."""
+    for step in steps:
+        if isinstance(step, Activation):
+            values = step(values)
+        elif step.bias:
+            values = torch.baddbmm(stacks[step.bias][:, :, None], stacks[step.weight], values)
+        else:
+            values = torch.bmm(stacks[step.weight], values)
+    return values
+
+
+def trace_perceptron(
+    module: nn.Module, tensors: Mapping[str, Tensor], batches: Iterable[Inputs], varying: Collection[str]
+) -> Perceptron | None:
+    """The layers that `module` applies, if it is a perceptron in those of its `tensors` that are `varying`.
 
     Anything may happen before the first of those is touched, since that is the same for every model.
     """
-    names = {id(tensor): key for key, tensor in network.tensors.items()}
-    names |= {id(network.tensors[key]): key for key in varying}
-    features, chains = [], []
-    for batch in test.batches:
-        with torch.no_grad(), _Watcher(names, set(varying), len(batch)) as watcher:
-            outputs = network.module(batch.clone())
+    names = {id(tensors[key]): key for key in [*tensors, *varying]}
+    features, chains, raw = [], [], True
+    for batch in batches:
+        given, watcher = batch.map(Tensor.clone), _Watcher(names, set(varying), batch.rows)
+        with torch.no_grad(), watcher:
+            outputs = given.feed(module)
         if not watcher.understood or watcher.features is None or outputs is not watcher.current:
             return None
         features.append(watcher.features)
         chains.append(watcher.steps)
+        raw &= watcher.only_reshaped and watcher.features.equal(next(iter(batch)).reshape(batch.rows, -1))
     first, *rest = chains[0]
     if not isinstance(first, Linear) or any(chain != chains[0] for chain in chains):
         return None
-    return Perceptron(features, first, rest)
+    return Perceptron(features, raw, first, rest)
 
 
 class _Watcher(TorchFunctionMode):
     def __init__(self, names: Mapping[int, str], varying: set[str], rows: int) -> None:
         super().__init__()
         self._names, self._varying, self._rows = names, varying, rows
-        self.understood = True
+        self.understood = self.only_reshaped = True
         self.features: Tensor | None = None
         self.current: Tensor | None = None  # the one tensor that the next call may use
         self.steps: list[Linear | Activation] = []
@@ -102,6 +131,7 @@ class _Watcher(TorchFunctionMode):
         if started and self.understood and func not in _METADATA:
             self.understood = self._follow(func, args, kwargs, tensors, result)
             self.current = result
+        self.only_reshaped &= started or func in _METADATA or func in _RESHAPING
         return result
 
     def _follow(
@@ -118,7 +148,7 @@ class _Watcher(TorchFunctionMode):
             self.features = given
         elif given is not self.current:
             return False
-        if func is functional.linear:
+        if func is functional.linear and result.ndim == 2:
             return (
                 self._follow_linear(given, *(self._names.get(id(t), "") for t in tensors[1:]))
                 and len(args) > 1
@@ -126,7 +156,7 @@ class _Watcher(TorchFunctionMode):
         if len(tensors) > 1 or result.numel() != given.numel():
             return False
         if func in _RELU:
-            self.steps.append(Activation(torch.relu_))
+            self.steps.append(RELU)
         elif func in _ELEMENTWISE:
             self.steps.append(Activation(func, args[1:], tuple(kwargs.items())))
         elif func in _SOFTMAX and given.ndim == 2 and (args[1] if args[1:] else kwargs.get("dim")) in (1, -1):

@@ -12,6 +12,7 @@ from fedworth.run import Run
 class Turn:
     """One round, without the clients whose weight in it was 0."""
 
+    number: int
     step: int  # the row of the server's step
     clients: Tensor  # their places in `run.clients`
     updates: Tensor  # the rows of their updates
@@ -27,6 +28,13 @@ class Turn:
         """Which coalitions hold everyone present, and so took the server's own step."""
         return members[:, self.clients].all(1)
 
+    def add_step(self, coefficients: Tensor, members: Tensor) -> Tensor:
+        """Move each coalition by its members' mean update, in place."""
+        complete = self.complete(members)
+        coefficients[:, self.step] += complete
+        coefficients[:, self.updates] += self.shares(members) * ~complete[:, None]
+        return coefficients
+
 
 def turns(run: Run) -> list[Turn]:
     """The rounds that had replies, in `RecordedSpan`'s order of rows."""
@@ -37,7 +45,7 @@ def turns(run: Run) -> list[Turn]:
             weights = torch.tensor(list(round_.weights.values()), dtype=torch.float64)
             clients = torch.tensor([places[client] for client in round_.weights])
             counted = weights.nonzero().flatten()
-            found.append(Turn(step, clients[counted], step + 1 + counted, weights[counted]))
+            found.append(Turn(round_.number, step, clients[counted], step + 1 + counted, weights[counted]))
         step += 1 + len(round_.weights)
     return found
 

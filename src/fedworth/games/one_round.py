@@ -27,13 +27,11 @@ class OneRound(RecordedGame):
                 sums[1, turn.step] = 1
                 sums[2 + torch.arange(present), turn.updates] = 1
             self._span = self.span.combined(sums)
-            self._turns = [Turn(1, first.clients, 2 + torch.arange(present), first.weights)]
+            self._turns = [Turn(1, 1, first.clients, 2 + torch.arange(present), first.weights)]
         return []
 
     def utilities(self, members: Tensor) -> Tensor:
-        coefficients = self.start(len(members))[:, : self._span.rows]
+        coefficients = self.start(len(members), self._span.rows)
         for turn in self._turns:
-            complete = turn.complete(members)
-            coefficients[:, turn.step] = complete
-            coefficients[:, turn.updates] = turn.shares(members) * ~complete[:, None]
+            turn.add_step(coefficients, members)
         return self.evaluator.scores(Mixtures(self._span, coefficients, self.buffers(members)))

@@ -6,31 +6,29 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fedworth.errors import FedworthError
-from fedworth.estimators import Coalitions, Floats, Game
 from fedworth.evaluators import Network, TestSet, choose_evaluator
-from fedworth.evaluators.metrics import Metric
+from fedworth.evaluators.metrics import MetricFactory
 from fedworth.games.history import turns
+from fedworth.games.tested import TestedGame
 from fedworth.mixtures import Mixtures, RecordedSpan
-from fedworth.results import Provenance
 from fedworth.run import Run
 from fedworth.run.fedavg import check_fedavg
 
 _COEFFICIENTS = 2**23  # held at once
+_BATCH_COST = 4e12
 
 
-class RecordedGame(Game):
+class RecordedGame(TestedGame):
     """A game that builds each coalition's model from the recorded updates, and tests it."""
 
-    name: str
-    NOT_FINITE = "its model gives non-finite outputs on the test set"
+    models_per_coalition = 1
 
     def __init__(
         self,
         run: Run,
         model: nn.Module,
         test: Any,
-        metric: type[Metric],
+        metric: MetricFactory,
         seed: int,
         device: str | torch.device,
     ) -> None:
@@ -43,14 +41,12 @@ class RecordedGame(Game):
         self._buffers = (
             RecordedSpan(run, buffers, network.dtype, differences=False).held() if buffers else None
         )
-        self.batch = max(16, min(self.batch, _COEFFICIENTS // self.span.rows))
 
         ends = torch.tensor([[False], [True]]).expand(2, len(self.clients))
         recorded = self.start(2)
         recorded[1, [turn.step for turn in self.turns]] = 1
-        self.evaluator = choose_evaluator(
-            network, rows, metric, Mixtures(self.span, recorded, self.buffers(ends))
-        )
+        models = Mixtures(self.span, recorded, self.buffers(ends))
+        super().__init__(choose_evaluator(network, rows, metric, models), run.fingerprint)
 
         notes = self.prepare()
         if unrecorded := network.unrecorded():
@@ -58,32 +54,20 @@ class RecordedGame(Game):
                 f"The run does not hold {len(unrecorded)} of the model's trainable tensors, such as "
                 f"{unrecorded[0]!r}. They were taken from the model as given."
             )
-        self.provenance = Provenance(
-            game=self.name,
-            metric=self.evaluator.metric.name,
-            run=run.fingerprint,
-            test_rows=rows.rows,
-            evaluator=self.evaluator.name,
-            device=str(network.device),
-            notes=tuple(notes),
+        self.provenance = self.provenance.model_copy(update={"run": run.fingerprint, "notes": tuple(notes)})
+        self.cost = self.evaluator.cost() * self.models_per_coalition
+        # A batch is what an interruption can lose.
+        self.batch = max(
+            12, min(self.batch, _COEFFICIENTS // self.span.rows, int(_BATCH_COST / max(1, self.cost)))
         )
 
     @abstractmethod
     def prepare(self) -> list[str]:
         """Do the work that all coalitions share. Return what the reader of a result should know."""
 
-    @abstractmethod
-    def utilities(self, members: Tensor) -> Tensor:
-        """`scores`, in tensors."""
-
-    def scores(self, coalitions: Coalitions) -> Floats:
-        if coalitions.ndim != 2 or coalitions.shape[1] != len(self.clients):
-            raise FedworthError(f"Coalitions must have the shape [coalitions, {len(self.clients)}].")
-        return self.utilities(torch.tensor(coalitions)).numpy()
-
-    def start(self, count: int) -> Tensor:
+    def start(self, count: int, rows: int | None = None) -> Tensor:
         """The coefficients of `count` copies of the initial model."""
-        coefficients = torch.zeros(count, self.span.rows, dtype=torch.float64)
+        coefficients = torch.zeros(count, rows or self.span.rows, dtype=torch.float64)
         coefficients[:, 0] = 1
         return coefficients
 

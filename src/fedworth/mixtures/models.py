@@ -3,19 +3,34 @@
 from collections.abc import Collection
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
-from fedworth.mixtures.span import Span
+from fedworth.mixtures.span import HeldSpan, Span
 from fedworth.run.states import State
 
 
 @dataclass(frozen=True)
 class Mixtures:
-    """Model j is `coefficients[j] @ span`. The first coefficient, the initial model's, is always 1."""
+    """Model j is `coefficients[j] @ span`. For parameters, the first coefficient is always 1."""
 
     span: Span
     coefficients: Tensor  # [models, span.rows], float64
     buffers: "Mixtures | None" = None  # mixed by a rule of their own, from a span of their own
+
+    @classmethod
+    def of(cls, initial: State, parameters: State, buffers: State, dtype: torch.dtype) -> "Mixtures":
+        """Models that are already built, given as stacked tensors."""
+        count = len(next(iter(parameters.values())))
+        each = torch.eye(count + 1, dtype=torch.float64)[1:]
+
+        def span(stacks: State) -> Span:
+            rows = {key: torch.cat([initial[key][None], stack]).to(dtype) for key, stack in stacks.items()}
+            return HeldSpan(count + 1, rows, dtype)
+
+        changes = {key: stack.to(dtype) - initial[key] for key, stack in parameters.items()}
+        from_initial = each.index_fill(1, torch.tensor(0), 1)
+        return cls(span(changes), from_initial, cls(span(buffers), each) if buffers else None)
 
     def __len__(self) -> int:
         return len(self.coefficients)

@@ -27,6 +27,7 @@ class Span(ABC):
     def __init__(self, rows: int, shapes: Mapping[str, torch.Size], dtype: torch.dtype) -> None:
         self.rows, self.shapes, self.dtype = rows, dict(shapes), dtype
         self.parameters = sum(shape.numel() for shape in shapes.values())
+        self.fits = rows * self.parameters * dtype.itemsize <= HELD_BYTES
 
     @abstractmethod
     def blocks(self, keys: Sequence[str]) -> Iterator[Block]:
@@ -46,7 +47,7 @@ class Span(ABC):
 
     def held(self) -> "Span":
         """The same span, in memory if it is small."""
-        if self.rows * self.parameters * self.dtype.itemsize > HELD_BYTES:
+        if not self.fits:
             return self
         stacks = {key: torch.empty(self.rows, *shape, dtype=self.dtype) for key, shape in self.shapes.items()}
         for key, columns, vectors in self.blocks(list(stacks)):
@@ -95,11 +96,12 @@ class HeldSpan(Span):
 class _Combined(Span):
     def __init__(self, parent: Span, coefficients: Tensor) -> None:
         super().__init__(len(coefficients), parent.shapes, parent.dtype)
-        self._parent, self._coefficients = parent, coefficients.to(parent.dtype)
+        self._parent, self._used = parent, coefficients.any(0).nonzero().flatten()
+        self._coefficients = coefficients[:, self._used].to(parent.dtype)
 
     def blocks(self, keys: Sequence[str]) -> Iterator[Block]:
         for block in self._parent.blocks(keys):
-            yield block._replace(vectors=self._coefficients @ block.vectors)
+            yield block._replace(vectors=self._coefficients @ block.vectors[self._used])
 
 
 def _count_sketch(blocks: Iterator[Tensor], rows: int) -> Tensor:

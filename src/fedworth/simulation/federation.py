@@ -20,7 +20,8 @@ from fedworth.run import Recorder, Run
 from fedworth.run.manifest import MANIFEST
 from fedworth.run.reader import Simulation
 from fedworth.run.states import State, digest, is_finite
-from fedworth.simulation.training import Job, Loss, PlainTrainer, Trainer, Training
+from fedworth.simulation.trainers import choose_trainer
+from fedworth.simulation.training import Job, Loss, Trainer, Training
 
 # Each use of the seed has a stream of its own.
 SPLIT, TURNOUT, ORDER = 1, 2, 3
@@ -70,8 +71,14 @@ class Federation:
     @cached_property
     def trainer(self) -> Trainer:
         inputs, labels = (tensor.to(self.device) for tensor in self.data)
-        return PlainTrainer(
-            private_copy(self.model).to(self.device), (inputs, labels), self.training, self.loss
+        module = private_copy(self.model).to(self.device)
+        return choose_trainer(module, (inputs, labels), self.training, self.loss, self.trial())
+
+    def trial(self) -> Job:
+        """A few steps from the initial model, to try things on."""
+        rows = np.random.default_rng(0).permutation(len(self.data[1]))[: 2 * self.training.batch]
+        return Job(
+            {key: tensor[None] for key, tensor in self.initial.items()}, torch.from_numpy(rows)[None], 0
         )
 
     @cached_property

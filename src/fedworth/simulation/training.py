@@ -114,7 +114,7 @@ def descend(
     )
     inputs, labels = data
     for epoch in order.to(inputs.device):
-        for rows in epoch.split(training.batch):
+        for rows in epoch.split(training.batch) if len(epoch) else ():
             optimizer.zero_grad()
             loss(inputs[rows], labels[rows]).backward()
             # The gradient of FedProx's μ/2·‖w − start‖² (Li et al. 2020).

@@ -1,0 +1,49 @@
+"""What an estimator is."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import ClassVar
+
+import numpy as np
+
+from fedworth.estimators.game import Floats
+from fedworth.estimators.ledger import Ledger
+
+Z_95 = 1.959964
+# The one generator whose stream NumPy has promised never to change: saved results depend on it.
+Random = np.random.RandomState
+
+
+@dataclass(frozen=True)
+class Found:
+    values: Floats  # [clients, the game's columns]
+    margins: Floats | None = None  # half of each value's 95% interval from sampling
+    permutations: int | None = None
+    shortfall: str | None = None  # why it stopped before it was done
+
+
+@dataclass(frozen=True)
+class Estimator(ABC):
+    """A method and its settings, which are its fields."""
+
+    name: ClassVar[str]
+    most_clients: ClassVar[int] = 5000
+    takes_precision: ClassVar[bool] = False
+
+    @abstractmethod
+    def least_budget(self, n: int) -> int:
+        """The fewest coalitions that give values and intervals."""
+
+    @abstractmethod
+    def estimate(self, ledger: Ledger, random: Random, budget: int | None, precision: float | None) -> Found:
+        pass
+
+
+def pot_noise(values: Floats, margins: Floats) -> float:
+    """95% sure that errors with these margins move no more of a pot than this.
+
+    Money that moves is counted once, so it is half the sum of the errors' sizes.
+    """
+    errors, pot = margins / Z_95, values.clip(0).sum()
+    mean, variance = np.sqrt(2 / np.pi) * errors.sum(), (1 - 2 / np.pi) * np.square(errors).sum()
+    return min(1.0, float((mean + 1.645 * np.sqrt(variance)) / (2 * pot))) if pot > 0 else float(errors.any())

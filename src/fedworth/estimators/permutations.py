@@ -1,0 +1,116 @@
+"""Truncated Monte Carlo (Ghorbani and Zou 2019), as Algorithms 4 and 5 of Alshahrani (2023)."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy.special import stdtrit
+
+from fedworth.errors import FedworthError, whole_number
+from fedworth.estimators.base import Estimator, Found, Random
+from fedworth.estimators.game import Floats
+from fedworth.estimators.ledger import Ledger
+
+Orders = NDArray[np.intp]  # [permutations, clients]
+MOST_PERMUTATIONS = 20_000
+
+
+@dataclass(frozen=True)
+class Tmc(Estimator):
+    """The mean marginal contribution over random orders of the clients.
+
+    An order is cut off once its score is within `tolerance` × U(everyone) of U(everyone). Sampling
+    stops when `patience` iterations in a row each changed the values by less than `change` on
+    average, but not before `least_permutations`. `together` permutations advance side by side.
+    """
+
+    name = "tmc"
+
+    tolerance: float = 0.01
+    change: float = 0.01
+    patience: int = 5
+    least_permutations: int = 100
+    together: int = 100
+
+    def __post_init__(self) -> None:
+        for name in ("tolerance", "change"):
+            if not 0 <= getattr(self, name) < 1:
+                raise FedworthError(f"`{name}` must be from 0 to below 1, not {getattr(self, name)!r}.")
+        for name in ("patience", "least_permutations", "together"):
+            whole_number(f"`{name}`", getattr(self, name), least=1)
+
+    @classmethod
+    def as_printed(cls) -> "Tmc":
+        """The paper's own rule, which can stop by chance at the second iteration."""
+        return cls(patience=1, least_permutations=1, together=1)
+
+    def iteration(self, n: int, random: Random) -> Orders:
+        return random.permutation(n)[None]
+
+    def least_budget(self, n: int) -> int:
+        return min(1 << n, 2 + 2 * (n - 1) * len(self.iteration(n, Random(0))))
+
+    def estimate(self, ledger: Ledger, random: Random, budget: int | None, precision: float | None) -> Found:
+        n, each = ledger.n, len(self.iteration(ledger.n, Random(0)))
+        total, squares = np.zeros((n, len(ledger.nobody))), np.zeros(n)
+        count = quiet = 0
+        shortfall = None
+        while quiet < self.patience or count * each < self.least_permutations:
+            wave = [self.iteration(n, random) for _ in range(math.ceil(self.together / each))]
+            wave = wave if budget is None else _affordable(wave, ledger, budget)
+            if not wave or (count > 1 and count * each >= MOST_PERMUTATIONS):
+                limit = (
+                    f"{MOST_PERMUTATIONS:,} permutations" if wave else f"the budget of {budget:,} coalitions"
+                )
+                shortfall = f"{self.name} reached {limit} before its values had settled."
+                break
+            for gains in (
+                self._marginals(np.concatenate(wave), ledger).reshape(len(wave), each, n, -1).mean(1)
+            ):
+                before = total[:, 0] / max(1, count)
+                total, squares, count = total + gains, squares + gains[:, 0] ** 2, count + 1
+                after = total[:, 0] / count
+                change = np.mean(np.abs(after - before) / np.maximum(np.abs(after), 1e-12))
+                quiet = quiet + 1 if count > 1 and change < self.change else 0
+        values = total / count
+        variance = (squares / count - values[:, 0] ** 2).clip(0) / (count - 1)
+        return Found(values, stdtrit(count - 1, 0.975) * np.sqrt(variance), count * each, shortfall)
+
+    def _marginals(self, orders: Orders, ledger: Ledger) -> Floats:
+        """[permutations, clients, columns]. Each step of all the orders is one batch for the game."""
+        members = np.zeros(orders.shape, bool)
+        scores = np.tile(ledger.nobody, (len(orders), 1))
+        gains = np.zeros((*orders.shape, len(ledger.nobody)))
+        for joining in orders.T:
+            going = np.flatnonzero(
+                np.abs(ledger.everyone[0] - scores[:, 0]) >= self.tolerance * abs(ledger.everyone[0])
+            )
+            if not len(going):
+                break
+            members[going, joining[going]] = True
+            reached = ledger(members[going])
+            gains[going, joining[going]], scores[going] = reached - scores[going], reached
+        return gains
+
+
+@dataclass(frozen=True)
+class AdjustedTmc(Tmc):
+    """An iteration is n orders, and each client comes first in one of them."""
+
+    name = "adjusted-tmc"
+    most_clients = 200
+
+    def iteration(self, n: int, random: Random) -> Orders:
+        return np.array([[first, *random.permutation(np.delete(np.arange(n), first))] for first in range(n)])
+
+
+def _affordable(wave: list[Orders], ledger: Ledger, budget: int) -> list[Orders]:
+    """The leading iterations that fit the budget even if none of their orders is cut off."""
+    new: set[bytes] = set()
+    for count, orders in enumerate(wave):
+        for order in orders:
+            new |= ledger.unscored(np.argsort(order) <= np.arange(ledger.n)[:, None])
+        if ledger.evaluations + len(new) > budget:
+            return wave[:count]
+    return wave

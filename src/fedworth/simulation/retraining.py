@@ -1,0 +1,112 @@
+"""The games that need the clients' data: the referees of all the others."""
+
+from abc import abstractmethod
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fedworth import progress
+from fedworth.estimators import Coalitions
+from fedworth.evaluators import Network, TestSet, choose_evaluator
+from fedworth.evaluators.metrics import MetricChoice, find_metric
+from fedworth.games.tested import TestedGame
+from fedworth.mixtures import Mixtures
+from fedworth.run.states import State
+from fedworth.simulation.federation import Federation
+
+_STACKED_NUMBERS = 2**27
+
+
+class _Retraining(TestedGame):
+    def __init__(self, federation: Federation, metric: MetricChoice = "accuracy") -> None:
+        self.federation, self.clients = federation, federation.clients
+        network = Network(federation.model, federation.initial, federation.device)
+        test = TestSet(federation.test, network.dtype, network.device, federation.seed)
+        self._keys = network.parameters_and_buffers(list(federation.initial))
+        self._dtype = network.dtype
+        (tried,) = federation.train([federation.trial()], 0)
+        ends = self._mixtures(
+            {key: torch.cat([federation.initial[key][None], stack]) for key, stack in tried.items()}
+        )
+        super().__init__(
+            choose_evaluator(network, test, find_metric(metric), ends), repr(federation.settings)
+        )
+
+        numbers = sum(tensor.numel() for tensor in federation.initial.values())
+        room = max(1, _STACKED_NUMBERS // (numbers * (2 + len(self.clients))))
+        self.batch = min(federation.trainer.models_at_once, room)
+        training = federation.training
+        # Forward and backward, over the data of half the clients.
+        passes = 3 * training.rounds * training.epochs * int(federation.sizes.sum()) / 2
+        self.cost = 2 * numbers * passes
+
+    @abstractmethod
+    def train_round(self, models: State, members: Coalitions, round_: int) -> None:
+        """Take each coalition's model through one round, in place."""
+
+    def utilities(self, members: Tensor) -> Tensor:
+        return torch.cat(
+            [
+                self.evaluator.scores(self._mixtures(self.models(part.numpy())))
+                for part in members.split(self.batch)
+            ]
+        )
+
+    def models(self, members: Coalitions) -> State:
+        """Each coalition's trained model, stacked."""
+        models = {key: t.expand(len(members), *t.shape).clone() for key, t in self.federation.initial.items()}
+        rounds = self.federation.training.rounds
+        with progress.task(
+            f"Training {len(members)} models ({self.federation.trainer.name})", rounds
+        ) as advance:
+            for round_ in range(rounds):
+                self.train_round(models, members, round_)
+                advance(1)
+        return models
+
+    def _mixtures(self, models: State) -> Mixtures:
+        parameters, buffers = ({key: models[key] for key in keys} for keys in self._keys)
+        return Mixtures.of(self.federation.initial, parameters, buffers, self._dtype)
+
+
+class Retrain(_Retraining):
+    """FedAvg run again with only the coalition, from the same initial model and batch order."""
+
+    name = "retrain"
+
+    def train_round(self, models: State, members: Coalitions, round_: int) -> None:
+        federation = self.federation
+        places = [place for place in federation.present(round_) if members[:, place].any()]
+        holders = [torch.from_numpy(np.flatnonzero(members[:, place])) for place in places]
+        # In the first round every coalition's member starts from the same model.
+        jobs = [
+            federation.job(
+                {key: stack[rows if round_ else rows[:1]] for key, stack in models.items()}, [place], round_
+            )
+            for place, rows in zip(places, holders, strict=True)
+        ]
+        sums = {key: torch.zeros_like(stack, dtype=torch.float64) for key, stack in models.items()}
+        totals = torch.zeros(len(members), dtype=torch.float64)
+        for place, rows, trained in zip(places, holders, federation.train(jobs, round_), strict=True):
+            totals[rows] += federation.sizes[place]
+            for key, stack in trained.items():
+                sums[key][rows] += stack.double() * federation.sizes[place]
+        moved = totals > 0
+        for key, stack in models.items():
+            stack[moved] = (sums[key][moved].movedim(0, -1) / totals[moved]).movedim(-1, 0).to(stack.dtype)
+
+
+class Pooled(_Retraining):
+    """Trained centrally on the coalition's pooled data, for rounds × local epochs."""
+
+    name = "pooled"
+
+    def train_round(self, models: State, members: Coalitions, round_: int) -> None:
+        jobs = [
+            self.federation.job({key: stack[[row]] for key, stack in models.items()}, places.tolist(), round_)
+            for row, places in enumerate(map(np.flatnonzero, members))
+        ]
+        for row, trained in enumerate(self.federation.train(jobs, round_)):
+            for key, stack in trained.items():
+                models[key][row] = stack[0]

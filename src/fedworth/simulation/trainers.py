@@ -1,0 +1,65 @@
+"""Choosing the quickest trainer that gives the right answer."""
+
+from collections.abc import Iterator
+
+import torch
+from torch import nn
+
+from fedworth.errors import FedworthError
+from fedworth.evaluators.inputs import Inputs
+from fedworth.evaluators.tracing import RELU, Linear, trace_perceptron
+from fedworth.simulation.datasets import Examples
+from fedworth.simulation.stacked import StackedTrainer
+from fedworth.simulation.training import Job, Loss, PlainTrainer, Trainer, Training
+
+
+def choose_trainer(module: nn.Module, data: Examples, training: Training, loss: Loss, trial: Job) -> Trainer:
+    """A quick trainer must first take the `trial`'s steps as the plain one does."""
+    plain = PlainTrainer(module, data, training, loss)
+    (expected,) = plain.train([trial])
+    if loss is not nn.functional.cross_entropy or data[1].ndim != 1:
+        return plain
+    classes = _classes(module, data)
+    if data[1].min() < 0 or data[1].max() >= classes:
+        raise FedworthError(f"The clients' labels must be the model's classes, 0 to {classes - 1}.")
+    for trainer in _candidates(module, data, training):
+        (found,) = trainer.train([trial])
+        if all(
+            (found[key] - expected[key]).double().norm() <= 1e-2 * (expected[key] - start).double().norm()
+            for key, start in trial.models.items()
+            if start.is_floating_point()
+        ):
+            return trainer
+    return plain
+
+
+@torch.no_grad()
+def _classes(module: nn.Module, data: Examples) -> int:
+    classes = int(module.eval()(data[0][:2]).shape[1])
+    module.train()
+    return classes
+
+
+def _candidates(module: nn.Module, data: Examples, training: Training) -> Iterator[Trainer]:
+    inputs, labels = data
+    parameters = dict(module.named_parameters())
+    batches = [Inputs((inputs[:rows],)) for rows in (training.batch, 3)]
+    with torch.random.fork_rng():
+        perceptron = trace_perceptron(module, parameters, batches, parameters)
+    if (
+        not perceptron
+        or not perceptron.takes_raw_inputs
+        or not all(p.requires_grad for p in parameters.values())
+    ):
+        return
+    layers = [step for step in (perceptron.first, *perceptron.rest) if isinstance(step, Linear) and step.bias]
+    if (
+        perceptron.rest == [step for layer in layers[1:] for step in (RELU, layer)]
+        and len(set(perceptron.tensors())) == 2 * len(layers) == len(perceptron.tensors())
+        and (training.optimizer, training.momentum, training.proximal) == ("sgd", 0, 0)
+        and (inputs.dtype, labels.dtype, inputs.device.type) == (torch.float32, torch.int64, "cpu")
+    ):
+        from fedworth.simulation.compiled import CompiledTrainer
+
+        yield CompiledTrainer(layers, data, training)
+    yield StackedTrainer(perceptron, data, training)
