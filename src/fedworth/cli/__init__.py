@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 import fedworth
-from fedworth.cli import demo, inspect, pay, simulate, value
+from fedworth.cli import demo, inspect, pay, record, simulate, value
 from fedworth.errors import FedworthError
 
 app = typer.Typer(
@@ -17,7 +17,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (demo.demo, simulate.simulate, inspect.inspect, value.value, pay.pay):
+for command in (demo.demo, simulate.simulate, record.record, inspect.inspect, value.value, pay.pay):
     app.command()(command)
 
 
