@@ -1,0 +1,1 @@
+"""Recording what already exists: Flower, NVFlare and folders of checkpoints."""
