@@ -1,3 +1,4 @@
+from collections.abc import Iterable
 from typing import Any
 
 import fedworth
@@ -8,7 +9,7 @@ from fedworth.errors import FedworthError
 def inspect(run: RunFolder, json: Json = False) -> None:
     """Check a run, and show who took part.
 
-    The status is 1 if the run is damaged or is not FedAvg.
+    The status is 1 if the run is damaged or incomplete, or if its aggregates break its server rule.
     """
     from fedworth.cli.output import print_json
     from fedworth.run.fedavg import averaged_keys, check_fedavg
@@ -24,9 +25,10 @@ def inspect(run: RunFolder, json: Json = False) -> None:
     if json:
         print_json(summary)
     else:
-        _show(summary)
+        _show(summary, opened)
     if refusal:
         raise refusal
+    opened.check_complete()
 
 
 def describe(run: "fedworth.Run") -> dict[str, Any]:
@@ -44,11 +46,22 @@ def describe(run: "fedworth.Run") -> dict[str, Any]:
         "numbers": sum(shape.numel() for shape in run.shapes.values()),
         "bytes": run.size,
         "weights": weights,
+        "authenticated": {client: _authenticated(run, client, rounds) for client, rounds in weights.items()},
+        "server": run.server.model_dump(),
+        "restarts": [round_.number for round_ in run.rounds[1:] if round_.fresh_server],
+        "policy": run.policy,
+        "incomplete": run.incomplete,
         "simulation": simulation.settings if simulation else None,
     }
 
 
-def _show(summary: dict[str, Any]) -> None:
+def _authenticated(run: "fedworth.Run", client: Any, numbers: Iterable[int]) -> str:
+    proven = [run.rounds[number - 1].authenticated for number in numbers]
+    answers = {"unknown" if clients is None else "yes" if client in clients else "no" for clients in proven}
+    return answers.pop() if len(answers) == 1 else "at times" if "yes" in answers else "no"
+
+
+def _show(summary: dict[str, Any], run: "fedworth.Run") -> None:
     from rich.filesize import decimal
 
     from fedworth.cli.output import print_table, say
@@ -59,6 +72,10 @@ def _show(summary: dict[str, Any]) -> None:
         ),
         f"Fingerprint {summary['fingerprint']}",
     )
+    if run.policy:
+        say(f"Policy {run.policy}")
+    restarts = ", ".join(map(str, summary["restarts"]))
+    say(f"Server: {run.server}" + (f", restarted before round {restarts}." if restarts else "."))
     if settings := summary["simulation"]:
         say(
             "Simulated: "
@@ -66,13 +83,21 @@ def _show(summary: dict[str, Any]) -> None:
             + "."
         )
     print_table(
-        ["Client", "Rounds", "First", "Last", "Weight"],
+        ["Client", "Rounds", "First", "Last", "Weight", "Authenticated"],
         (
-            [client, len(weights), min(weights), max(weights), _range(list(weights.values()))]
+            [
+                client,
+                len(weights),
+                min(weights),
+                max(weights),
+                _range(list(weights.values())),
+                summary["authenticated"][client],
+            ]
             for client, weights in summary["weights"].items()
         ),
     )
-    say("Every file matches its hash." + " Every aggregate is its round's weighted mean." * summary["fedavg"])
+    rule = "is its round's weighted mean" if run.server.is_plain else "follows the server's rule"
+    say("Every file matches its hash." + f" Every aggregate {rule}." * summary["fedavg"])
 
 
 def _range(numbers: list[float]) -> str:

@@ -13,8 +13,12 @@ from fedworth.files import Document
 MANIFEST = "manifest.json"
 INITIAL = "initial.safetensors"
 SIMULATION = "simulation.safetensors"
+LOCK = ".recording"
+INCOMPLETE = "incomplete.txt"  # present once recording has failed, and says why
 AGGREGATE = "aggregate"  # in a round's file, beside the clients' slots 0, 1, ...
 _ROUND = re.compile(r"round-([0-9]+)\.safetensors")
+
+Sha256 = Annotated[str, StringConstraints(pattern="^[0-9a-f]{64}$")]
 
 
 def round_file(number: int) -> str:
@@ -31,7 +35,7 @@ class Manifest(Document):
     VERSION: ClassVar[int] = 1
 
     rounds: int
-    sha256: dict[str, Annotated[str, StringConstraints(pattern="^[0-9a-f]{64}$")]]
+    sha256: dict[str, Sha256]
 
     @model_validator(mode="after")
     def _lists_the_expected_files(self) -> Self:

@@ -10,10 +10,12 @@ import torch
 from torch import Tensor
 
 from fedworth import files, progress
-from fedworth.clients import Client, as_client, in_order
+from fedworth.clients import Client, in_order
 from fedworth.errors import FedworthError, refusing
 from fedworth.run import manifest
+from fedworth.run.headers import RoundHeader, RunHeader
 from fedworth.run.manifest import Manifest
+from fedworth.run.servers import ServerRule
 from fedworth.run.states import State
 from fedworth.run.tensor_files import TensorFile
 
@@ -22,6 +24,10 @@ from fedworth.run.tensor_files import TensorFile
 class Round:
     number: int  # from 1
     weights: dict[Client, float]  # of those who took part
+    authenticated: frozenset[Client] | None = None  # those who proved their identity; None if unknown
+    fresh_server: bool = False  # the server began this round with no state and a count of 0
+    # Earlier rounds that the server counted although it took no step. Flower's FedAdam does.
+    skipped: int = 0
 
 
 @dataclass(frozen=True)
@@ -52,9 +58,23 @@ class Run:
         self._manifest = Manifest.of(self.path)
         self.fingerprint = self._manifest.fingerprint
         self.size = self._verify()  # bytes
+        with refusing(f"The header of {self.path / manifest.INITIAL} is damaged", ValueError):
+            header = RunHeader.model_validate(TensorFile(self.path / manifest.INITIAL).header or {})
+        self.server: ServerRule = header.server
+        self.policy = header.policy  # the SHA-256 of the policy agreed before training, if any
+        self.incomplete = self._why_incomplete()
         self.shapes = {key: tensor.shape for key, tensor in self.initial().items()}
         self.rounds = tuple(map(self._round, range(1, self._manifest.rounds + 1)))
         self.clients = in_order(client for round_ in self.rounds for client in round_.weights)
+
+    def check_complete(self) -> None:
+        """Refuse a run whose training went on after its recording failed."""
+        if self.incomplete:
+            raise FedworthError(
+                f"The run {self.path} is incomplete: recording failed after round {len(self.rounds)} "
+                f"({self.incomplete.rstrip('.')}). To value its intact rounds alone, pass "
+                "allow_incomplete=True, or --allow-incomplete on the command line."
+            )
 
     def initial(self) -> State:
         """The global model before the first round."""
@@ -105,9 +125,18 @@ class Run:
         return TensorFile(self.path / manifest.round_file(number))
 
     def _round(self, number: int) -> Round:
-        header = self._open(number).header
-        with refusing(f"Round {number} of {self.path} lists no weights", TypeError, KeyError, ValueError):
-            return Round(number, {as_client(client): float(weight) for client, weight in header["weights"]})
+        with refusing(f"The header of round {number} of {self.path} is damaged", ValueError):
+            header = RoundHeader.model_validate(self._open(number).header)
+        proven = None if header.authenticated is None else frozenset(header.authenticated)
+        return Round(number, dict(header.weights), proven, header.fresh_server or number == 1, header.skipped)
+
+    def _why_incomplete(self) -> str | None:
+        mark = self.path / manifest.INCOMPLETE
+        if not mark.exists():
+            return None
+        with refusing(f"Cannot read {mark}", OSError):
+            reason = mark.read_text("utf-8", errors="replace")
+        return " ".join(reason.split()) or "the reason could not be written down"
 
     def _verify(self) -> int:
         def check(name: str) -> int:

@@ -1,23 +1,27 @@
 """Writing a run."""
 
-import math
-from collections.abc import Mapping
+import os
+from collections.abc import Collection, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, Self, SupportsFloat
 
 import torch
 from filelock import FileLock, Timeout
 
-from fedworth.clients import Client, as_client, in_order
-from fedworth.errors import FedworthError, refusing
-from fedworth.files import SCRATCH_PREFIX, PathLike, write_atomically
+from fedworth.errors import FedworthError, refusing, whole_number
+from fedworth.files import SCRATCH_PREFIX, PathLike, flush, write_atomically
 from fedworth.run import manifest
+from fedworth.run.admission import check_folder, checked_terms, checked_weights
+from fedworth.run.headers import RoundHeader, RunHeader
 from fedworth.run.manifest import Manifest
 from fedworth.run.reader import Run, Simulation
+from fedworth.run.servers import ServerRule
 from fedworth.run.states import State, checked_state
 from fedworth.run.tensor_files import write_tensors
 
-_LOCK = ".recording"
+# Disk space held back while recording, so that a full disk can still be reported.
+_SPARE, _SPARE_BYTES = f"{SCRATCH_PREFIX}-spare", 2048
 
 
 class Recorder:
@@ -25,6 +29,9 @@ class Recorder:
 
     An existing run is continued only with `resume=True` and an `initial` equal to its last
     aggregate, so running a script twice never joins two trainings.
+
+    `server` is the rule that turns the mean update into the server's step: FedAvg unless given.
+    `policy` is the SHA-256 of the policy agreed before training. A resumed run keeps both.
     """
 
     def __init__(
@@ -33,13 +40,17 @@ class Recorder:
         initial: Mapping[str, Any],
         *,
         resume: bool = False,
+        server: ServerRule | str | None = None,
+        policy: str | None = None,
         simulation: Simulation | None = None,
     ) -> None:
         self.path = Path(path).absolute()
         state = checked_state(initial, "The initial model")
-        self._lock = FileLock(self.path / _LOCK, mode=0o600, thread_local=False)
+        terms = checked_terms(server, policy)
+        self._failed = False
+        self._lock = FileLock(self.path / manifest.LOCK, mode=0o600, thread_local=False)
         with refusing(f"Cannot record in {path}", OSError):
-            self._check_folder(resume)
+            check_folder(self.path, resume)
             self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
             self.path.chmod(0o700)
             try:
@@ -48,12 +59,13 @@ class Recorder:
                 raise FedworthError(f"Another recorder is writing to {path}. Close it first.") from None
             try:
                 # Another recorder may have come and gone before the lock was ours.
-                if self._check_folder(resume):
-                    state = self._resume(state)
+                if check_folder(self.path, resume):
+                    state = self._resume(state, terms)
                 else:
-                    self._start(state, simulation)
+                    self._start(state, terms, simulation)
                 for leftover in self.path.glob(f"{SCRATCH_PREFIX}*"):
                     leftover.unlink()
+                write_atomically(self.path / _SPARE, " " * _SPARE_BYTES)
             except BaseException:
                 self.close()
                 raise
@@ -69,20 +81,36 @@ class Recorder:
         models: Mapping[Any, Mapping[str, Any]],
         weights: Mapping[Any, SupportsFloat],
         aggregate: Mapping[str, Any],
+        *,
+        authenticated: Collection[Any] | None = None,
+        fresh_server: bool = False,
+        skipped: int = 0,
     ) -> None:
         """Store one round. Once this returns the round is on the disk; if it raises, nothing changed.
 
         `models` are the clients' state dicts after local training, `weights` what the server
         weighted them by, and `aggregate` the server's new model. Leave out clients that took no part.
+
+        `authenticated` lists the clients who proved their identity. `fresh_server` says that the
+        server lost its momentum just before this round, as in a restart. `skipped` is how many
+        earlier rounds FedAdam's bias correction counts although they took no step.
         """
         if not self._lock.is_locked:
             raise FedworthError("This recorder is closed. Open another with resume=True.")
+        if self._failed:
+            raise FedworthError("This run was marked incomplete, and a run cannot go on past a gap.")
         listed = Manifest.read(self.path / manifest.MANIFEST)
         number = listed.rounds + 1
-        checked_weights = _checked_weights(models, weights, number)
+        counted = checked_weights(models, weights, number)
+        header = RoundHeader(
+            weights=list(counted.items()),
+            authenticated=None if authenticated is None else [c for c in counted if c in authenticated],
+            fresh_server=bool(fresh_server) or number == 1,
+            skipped=whole_number("`skipped`", skipped, 0),
+        )
         states = {
             str(slot): checked_state(models[client], f"In round {number}, client {client!r}", self._shapes)
-            for slot, client in enumerate(checked_weights)
+            for slot, client in enumerate(counted)
         }
         self._check_not_one_model(models, list(states.values()), number)
         states[manifest.AGGREGATE] = checked_state(
@@ -91,10 +119,32 @@ class Recorder:
 
         name = manifest.round_file(number)
         tensors = {f"{slot}/{key}": tensor for slot, state in states.items() for key, tensor in state.items()}
-        digest = write_tensors(self.path / name, tensors, {"weights": list(checked_weights.items())})
+        digest = write_tensors(self.path / name, tensors, header.model_dump())
         self._commit(Manifest(rounds=number, sha256=listed.sha256 | {name: digest}))
+        # Training was taken up again from the last intact round, so nothing is missing any more.
+        (self.path / manifest.INCOMPLETE).unlink(missing_ok=True)
+
+    def mark_incomplete(self, reason: str) -> None:
+        """Note that training goes on unrecorded, so that nobody values the run by mistake.
+
+        This needs no free space on the disk. The first reason given stands.
+        """
+        if self._failed:
+            return
+        self._failed = True
+        spare, mark = self.path / _SPARE, self.path / manifest.INCOMPLETE
+        # A copy-on-write file system may refuse even this. The file's name alone is the mark.
+        with suppress(OSError), os.fdopen(os.open(spare, os.O_WRONLY | os.O_CREAT, 0o600), "wb") as file:
+            file.write(reason.encode(errors="replace")[:_SPARE_BYTES])
+            file.truncate()
+        with refusing(f"Cannot mark {self.path} as incomplete", OSError):
+            spare.replace(mark)
+            flush(mark)
 
     def close(self) -> None:
+        if self._lock.is_locked:
+            with suppress(OSError):
+                (self.path / _SPARE).unlink()
         self._lock.release()
 
     def __enter__(self) -> Self:
@@ -103,24 +153,8 @@ class Recorder:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _check_folder(self, resume: bool) -> bool:
-        """Refuse a folder that is not ours to write in. Return whether it holds a run."""
-        names = {entry.name for entry in self.path.iterdir()} if self.path.exists() else set()
-        if manifest.MANIFEST in names and resume:
-            Manifest.of(self.path)
-            return True
-        if manifest.MANIFEST in names:
-            raise FedworthError(
-                f"{self.path} already holds a run. Choose another folder, or resume to continue that one."
-            )
-        # A recorder that was killed while starting leaves these, and no round to lose.
-        ours = {_LOCK, manifest.INITIAL, manifest.SIMULATION} if _LOCK in names else set()
-        if any(name not in ours and not (ours and name.startswith(SCRATCH_PREFIX)) for name in names):
-            raise FedworthError(f"{self.path} is not empty and is not a run. Choose a new or empty folder.")
-        return False
-
-    def _start(self, initial: State, simulation: Simulation | None) -> None:
-        digests = {manifest.INITIAL: write_tensors(self.path / manifest.INITIAL, initial)}
+    def _start(self, initial: State, terms: RunHeader, simulation: Simulation | None) -> None:
+        digests = {manifest.INITIAL: write_tensors(self.path / manifest.INITIAL, initial, terms.model_dump())}
         if simulation:
             test = {"inputs": simulation.inputs, "labels": simulation.labels}
             digests[manifest.SIMULATION] = write_tensors(
@@ -128,8 +162,14 @@ class Recorder:
             )
         self._commit(Manifest(rounds=0, sha256=digests))
 
-    def _resume(self, initial: State) -> State:
+    def _resume(self, initial: State, terms: RunHeader) -> State:
         run = Run(self.path)
+        for term in sorted(terms.model_fields_set):
+            if getattr(terms, term) != getattr(run, term):
+                raise FedworthError(
+                    f"Cannot resume {self.path} with the {term} {getattr(terms, term)}: it was begun with "
+                    f"{getattr(run, term)}. Keep that, or record in a new folder."
+                )
         latest = run.latest()
         given = checked_state(initial, "The model given as `initial`", run.shapes)
         for key, tensor in given.items():
@@ -164,25 +204,3 @@ class Recorder:
                     f"In round {number}, all clients' state dicts are views of one model, so their own "
                     "training is lost. Keep copy.deepcopy(model.state_dict()) after each client trains."
                 )
-
-
-def _checked_weights(models: object, weights: object, number: int) -> dict[Client, float]:
-    if not isinstance(models, Mapping) or not isinstance(weights, Mapping):
-        raise FedworthError(f"In round {number}, `models` and `weights` must be dicts keyed by client.")
-    for client in models.keys() ^ weights.keys():
-        has, lacks = ("model", "weight") if client in models else ("weight", "model")
-        raise FedworthError(f"In round {number}, client {client!r} has a {has} but no {lacks}.")
-    checked = {}
-    for client in in_order(map(as_client, models)):
-        with refusing(
-            f"In round {number}, the weight of client {client!r}", TypeError, ValueError, RuntimeError
-        ):
-            checked[client] = float(weights[client])
-            if not 0 <= checked[client] < math.inf:
-                raise ValueError(f"it must be finite and not negative, but is {checked[client]}.")
-    if checked and not 0 < sum(checked.values()) < math.inf:
-        raise FedworthError(
-            f"In round {number}, the weights of {list(checked)} sum to {sum(checked.values()):g}, "
-            "so the models have no weighted mean."
-        )
-    return checked
