@@ -27,6 +27,7 @@ def value(
     precision: float | None = None,
     seed: int = 0,
     device: str | torch.device = "auto",
+    allow_incomplete: bool = False,
 ) -> Result:
     """Each client's Shapley value in a recorded run, with a 95% interval.
 
@@ -37,6 +38,8 @@ def value(
     """
     game_type, metric_type = choose("game", game, GAMES), find_metric(metric)
     run = run if isinstance(run, Run) else Run(run)
+    if not allow_incomplete:
+        run.check_complete()
     if not run.clients:
         raise FedworthError(
             f"The run {run.path} has no rounds with any client in them, so there is nothing to value."

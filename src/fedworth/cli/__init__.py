@@ -17,7 +17,15 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (demo.demo, simulate.simulate, record.record, inspect.inspect, value.value, pay.pay, reproduce.reproduce):
+for command in (
+    demo.demo,
+    simulate.simulate,
+    record.record,
+    inspect.inspect,
+    value.value,
+    pay.pay,
+    reproduce.reproduce,
+):
     app.command()(command)
 
 

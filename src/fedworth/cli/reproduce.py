@@ -71,7 +71,7 @@ def _show_paper(summary: "pd.DataFrame") -> None:
     say("Seconds, the mean over cases, by clients x rounds")
     seconds = summary.pivot_table("seconds", "method", ["clients", "rounds"], sort=False)
     print_table(
-        ["Method", *(f"{clients} x {rounds}" for clients, rounds in seconds.columns.tolist())],
+        ["Method", *(" x ".join(map(str, size)) for size in seconds.columns)],
         _rows(seconds, ".2f"),
     )
 

@@ -16,7 +16,7 @@ class Ledger:
         # On their own, the two ends go through no approximation that a batch might get.
         ends = np.array([[False] * self.n, [True] * self.n])
         self.nobody, self.everyone = scores = self._score(ends)
-        self._scores = dict(zip(_keys(ends), scores, strict=True))
+        self._scores = dict(zip(coalition_keys(ends), scores, strict=True))
         self.journal = Journal(game, scores)
         self._restored = self.journal.restore()
 
@@ -25,15 +25,14 @@ class Ledger:
         return len(self._scores)
 
     def utilities(self) -> dict[str, float]:
-        """By coalition, in hexadecimal: bit i, from the lowest, is client i."""
-        return {f"{int.from_bytes(key, 'little'):x}": row[0].item() for key, row in self._scores.items()}
+        return {coalition_name(key): row[0].item() for key, row in self._scores.items()}
 
     def unscored(self, coalitions: Coalitions) -> set[bytes]:
         """A key for each of `coalitions` that would cost an evaluation."""
-        return {key for key in _keys(coalitions) if key not in self._scores}
+        return {key for key in coalition_keys(coalitions) if key not in self._scores}
 
     def __call__(self, coalitions: Coalitions) -> Floats:
-        keys = _keys(coalitions)
+        keys = coalition_keys(coalitions)
         if self._restored:
             self._scores |= {key: self._restored.pop(key) for key in keys if key in self._restored}
         new = list({key: row for row, key in enumerate(keys) if key not in self._scores}.values())
@@ -54,7 +53,12 @@ class Ledger:
         return scores
 
 
-def _keys(coalitions: Coalitions) -> list[bytes]:
+def coalition_keys(coalitions: Coalitions) -> list[bytes]:
     packed = np.ascontiguousarray(np.packbits(coalitions, axis=1, bitorder="little"))
     keys: list[bytes] = packed.view(f"V{packed.shape[1]}").ravel().tolist()
     return keys
+
+
+def coalition_name(key: bytes) -> str:
+    """In hexadecimal: bit i, from the lowest, is client i."""
+    return f"{int.from_bytes(key, 'little'):x}"

@@ -83,6 +83,9 @@ class Plan:
         estimator, ledger = self._estimator or self._automatic(game), Ledger(game)
         found = estimator.estimate(ledger, Random(np.random.MT19937(self.seed)), self.budget, self.precision)
         ledger.journal.discard()
+        return self.report(game, estimator, ledger, found)
+
+    def report(self, game: Game, estimator: Estimator, ledger: Ledger, found: Found) -> Result:
         gained = ledger.everyone[0] > ledger.nobody[0] and found.values[:, 0].sum() > 0
         margins = np.zeros(ledger.n) if found.margins is None else found.margins
         notes = (*game.provenance.notes, *filter(None, [found.shortfall]))

@@ -37,7 +37,7 @@ class Surrogate(Estimator):
         while True:
             if spend == 1 << n and n <= Exact.most_clients:
                 return Exact().estimate(ledger, random, budget, precision)
-            found = _fit(design.grow(min(spend, design.most)), ledger)
+            found = fit(design.grow(min(spend, design.most)), ledger)
             assert found.margins is not None
             noise, wanted = pot_noise(found.values[:, 0], found.margins), precision or PRECISION
             if noise <= wanted or (budget and not precision) or ledger.everyone[0] <= ledger.nobody[0]:
@@ -54,7 +54,7 @@ class Surrogate(Estimator):
             spend = min(most, max(int(1.25 * spend), min(3 * spend, int(spend * noise / wanted * 1.1))))
 
 
-def _fit(groups: list[Coalitions], ledger: Ledger) -> Found:
+def fit(groups: list[Coalitions], ledger: Ledger) -> Found:
     n, gain = ledger.n, ledger.everyone - ledger.nobody
     ledger(np.concatenate(groups))  # in one go, so that the game gets large batches
     values, variance = np.tile(gain / n, (n, 1)), np.zeros(n)

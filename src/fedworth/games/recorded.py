@@ -1,6 +1,7 @@
 """What all games over a recorded run share."""
 
 from abc import abstractmethod
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -8,6 +9,7 @@ from torch import Tensor, nn
 
 from fedworth.evaluators import Network, TestSet, choose_evaluator
 from fedworth.evaluators.metrics import MetricFactory
+from fedworth.games.evidence import Evidence, weigh_evidence
 from fedworth.games.history import turns
 from fedworth.games.tested import TestedGame
 from fedworth.mixtures import Mixtures, RecordedSpan
@@ -64,6 +66,16 @@ class RecordedGame(TestedGame):
     @abstractmethod
     def prepare(self) -> list[str]:
         """Do the work that all coalitions share. Return what the reader of a result should know."""
+
+    @cached_property
+    def coordinates(self) -> Tensor:
+        """A short vector for each row of the span, and last for a row of ones, with their inner products."""
+        return self.span.coordinates()
+
+    @cached_property
+    def evidence(self) -> Evidence:
+        vectors, level = self.coordinates[:-1], self.coordinates[-1]
+        return weigh_evidence(self.turns, vectors, level, len(self.clients), self.span.parameters)
 
     def start(self, count: int, rows: int | None = None) -> Tensor:
         """The coefficients of `count` copies of the initial model."""

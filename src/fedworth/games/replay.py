@@ -6,7 +6,6 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from fedworth.games.evidence import weigh_evidence
 from fedworth.games.history import evenly_spaced, sent_rows
 from fedworth.games.recorded import RecordedGame
 from fedworth.mixtures import Mixtures
@@ -37,8 +36,7 @@ class Replay(RecordedGame):
     name = "replay"
 
     def prepare(self) -> list[str]:
-        coordinates = self.span.coordinates()
-        self._vectors, level = coordinates[:-1], coordinates[-1]
+        self._vectors = self.coordinates[:-1]
         self._steps = torch.tensor([turn.step for turn in self.turns])
         # Each round's global model, as seen from the initial one.
         steps = self._vectors[self._steps]
@@ -54,7 +52,7 @@ class Replay(RecordedGame):
             for round_ in rounds:
                 self._cohorts[round_].append(_Cohort(torch.tensor(clients), torch.tensor(rounds), updates))
 
-        evidence = weigh_evidence(self.turns, self._vectors, level, len(self.clients), self.span.parameters)
+        evidence = self.evidence
         self._untrained = evidence.untrained
         lengths = self._vectors.norm(dim=1)
         self._longest_pull = torch.zeros(len(self.clients), dtype=torch.float64)

@@ -49,8 +49,8 @@ def plot_paper(summary: pd.DataFrame, folder: Path, caption: str) -> None:
     figure, axes = _grid(last["clients"].nunique(), last["case"].nunique(), width=3.2)
     for ((clients, case), panel), axis in zip(settings, axes, strict=True):
         for method, shares in zip(panel["method"], panel["shares"], strict=True):
-            style = {"linewidth": 2.5, "zorder": 1} if method == TRUTH else {"linewidth": 1.2}
-            axis.plot(range(1, len(shares) + 1), shares, ".-", label=method, color=_COLOURS[method], **style)
+            width = 2.5 if method == TRUTH else 1.2
+            axis.plot(range(1, len(shares) + 1), shares, ".-", label=method, color=_COLOURS[method], lw=width)
         axis.set(title=f"{case}, {clients} clients", xlabel="Client", xticks=range(1, len(shares) + 1))
     figure.supylabel("Standardised value", fontsize="medium")
     _save(figure, folder / "paper-values.png", caption)

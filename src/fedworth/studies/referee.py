@@ -29,7 +29,7 @@ def split_by_size(run: Run) -> Values:
 
 
 def compare(federation: Federation, methods: Mapping[str, Method] | None = None) -> pd.DataFrame:
-    """How far each method is from exact retraining: `methods`, then every recorded game, then the naive splits.
+    """How far from exact retraining are `methods`, every recorded game, and the naive splits.
 
     A method takes the recorded `Run`, and returns a result or {client: value}. `misallocated` is
     the part of a pot paid to the wrong clients, and `distance` is between the standardised values.

@@ -13,7 +13,7 @@ from fedworth.simulation import Data, Training
 from fedworth.studies import fidelity, paper, plots
 from fedworth.studies.notebook import Notebook
 
-SCALED_DOWN = "Scaled down: fewer rows, epochs and repetitions than the papers'. It shows the outputs, not the findings."
+SCALED_DOWN = "Scaled down, with few rows and repetitions: this shows the outputs, not the findings."
 _QUICK_ROWS, _QUICK_TEST_ROWS = 1000, 500
 _FIDELITY_ROWS = 12_000
 
