@@ -30,6 +30,9 @@ def simulate(
     momentum: Annotated[float, Option(help="SGD's momentum.")] = 0.0,
     proximal: Annotated[float, Option(help="FedProx's mu.")] = 0.0,
     turnout: Annotated[float, Option(help="The chance that a client takes part in a round.")] = 1.0,
+    server: Annotated[
+        str, Option(help="fedavg, fedavgm, fedadam, fedyogi or fedadagrad, as in fedavgm,momentum=0.9.")
+    ] = "fedavg",
     rows: Annotated[int | None, Option(help="Use only this many training rows.")] = None,
     seed: Seed = 0,
     device: Device = "auto",
@@ -45,7 +48,7 @@ def simulate(
     from fedworth.cli.output import print_json, say
     from fedworth.simulation import Training, federate
 
-    training = Training(rounds, epochs, batch, rate, optimizer, momentum, proximal, turnout)
+    training = Training(rounds, epochs, batch, rate, optimizer, momentum, proximal, turnout, server)
     with fedworth.show_progress():
         federation = federate(
             factory(data)() if ":" in data and not Path(data).exists() else data,

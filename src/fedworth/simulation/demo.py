@@ -35,5 +35,5 @@ def demo_federation() -> Federation:
         Training(rounds=10, epochs=5, batch=32, rate=0.1),
         free_riders=["free-rider"],
         device="cpu",
-        labels={"model": "perceptron", "classes": data.classes},
+        about={"model": "perceptron", "classes": data.classes},
     )

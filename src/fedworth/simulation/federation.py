@@ -3,12 +3,13 @@
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import asdict
 from functools import cached_property
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from fedworth import progress
 from fedworth.clients import Client, as_client, in_order
@@ -19,7 +20,9 @@ from fedworth.files import PathLike
 from fedworth.run import Recorder, Run
 from fedworth.run.manifest import MANIFEST
 from fedworth.run.reader import Simulation
+from fedworth.run.servers import as_rule
 from fedworth.run.states import State, digest, is_finite
+from fedworth.simulation.aggregation import Aggregator
 from fedworth.simulation.trainers import choose_trainer
 from fedworth.simulation.training import Job, Loss, Trainer, Training
 
@@ -32,6 +35,7 @@ class Federation:
 
     Training starts from `model` as it is given. One seed fixes turnout, batch order and dropout,
     and they are the same in every coalition. Free riders report their size and train nothing.
+    `about` is stored with a recorded run.
     """
 
     def __init__(
@@ -45,7 +49,7 @@ class Federation:
         free_riders: Collection[Client] = (),
         loss: Loss = nn.functional.cross_entropy,
         device: str | torch.device = "auto",
-        labels: Mapping[str, Any] | None = None,
+        about: Mapping[str, Any] | None = None,
     ) -> None:
         self.training, self.loss = training or Training(), loss
         self.seed, self.device = whole_number("The seed", seed, least=0), find_device(device)
@@ -66,7 +70,7 @@ class Federation:
         self._starts = self.sizes.cumsum(0) - self.sizes
         self.data = torch.cat([inputs for inputs, _ in held]), torch.cat([targets for _, targets in held])
         self.test = read_examples(test, "test set", dtype)
-        self._labels = dict(labels or {})
+        self._about = dict(about or {})
 
     @cached_property
     def trainer(self) -> Trainer:
@@ -94,7 +98,7 @@ class Federation:
             riders,
             self.model,
         ]
-        return self._labels | asdict(self.training) | {"seed": self.seed, "digest": digest(made_from)}
+        return self._about | asdict(self.training) | {"seed": self.seed, "digest": digest(made_from)}
 
     def present(self, round_: int) -> list[int]:
         """The places in `clients` of those who take part in a round, counted from 0. Never nobody."""
@@ -121,36 +125,47 @@ class Federation:
                 )
             yield trained
 
+    def aggregator(self, count: int) -> Aggregator:
+        parameters = [name for name, _ in self.model.named_parameters(remove_duplicate=False)]
+        return Aggregator(self.initial, count, as_rule(self.training.server), parameters)
+
     def record(self, path: PathLike, *, resume: bool = False) -> Run:
-        """Train the whole federation by FedAvg, and record it in the folder `path`."""
-        state, trainer = self.initial, self.trainer
+        """Train the whole federation, and record it in the folder `path`."""
+        server, trainer, only = self.aggregator(1), self.trainer, torch.tensor([0])
         if resume and Path(path, MANIFEST).exists():
-            run = Run(path)
-            if (simulation := run.simulation()) is None or simulation.settings != self.settings:
-                raise FedworthError(f"Cannot resume {path}: it was made with other data or settings.")
-            state = run.latest()
+            self._catch_up(server, Run(path))
+        simulation = Simulation(self.settings, *self.test)
         with Recorder(
-            path, state, resume=resume, simulation=Simulation(self.settings, *self.test)
+            path, _single(server.models), resume=resume, simulation=simulation, server=self.training.server
         ) as recorder:
             rounds = range(recorder.rounds, self.training.rounds)
             with progress.task(
                 f"Training ({trainer.name})", sum(len(self.present(t)) for t in rounds)
             ) as advance:
                 for round_ in rounds:
-                    places, start = self.present(round_), {key: tensor[None] for key, tensor in state.items()}
-                    models = {}
-                    jobs = [self.job(start, [place], round_) for place in places]
+                    places, sent = self.present(round_), {}
+                    jobs = [self.job(server.models, [place], round_) for place in places]
                     for place, trained in zip(places, self.train(jobs, round_), strict=True):
-                        models[self.clients[place]] = {key: stack[0] for key, stack in trained.items()}
+                        sent[self.clients[place]] = trained
                         advance(1)
-                    sizes = self.sizes[places]
-                    state = {key: _mean([model[key] for model in models.values()], sizes) for key in state}
-                    recorder.add_round(models, dict(zip(models, sizes.tolist(), strict=True)), state)
+                    weights = dict(zip(sent, self.sizes[places].tolist(), strict=True))
+                    server.aggregate((only, weights[client], sent[client]) for client in sent)
+                    models = {client: _single(trained) for client, trained in sent.items()}
+                    recorder.add_round(models, weights, _single(server.models))
         return Run(path)
 
+    def _catch_up(self, server: Aggregator, run: Run) -> None:
+        """Aggregate the recorded rounds again, which also restores the server's state."""
+        if (simulation := run.simulation()) is None or simulation.settings != self.settings:
+            raise FedworthError(f"Cannot resume {run.path}: it was made with other data or settings.")
+        for round_, group in groupby(run.steps(list(self.initial)), key=lambda step: step.round):
+            steps = list(group)
+            server.aggregate(
+                (torch.tensor([0]), weight, {step.key: step.sent[slot][None] for step in steps})
+                for slot, weight in enumerate(round_.weights.values())
+            )
+            server.models = {step.key: step.after[None].clone() for step in steps}
 
-def _mean(tensors: list[Tensor], weights: Tensor) -> Tensor:
-    total = torch.zeros_like(tensors[0], dtype=torch.float64)
-    for tensor, weight in zip(tensors, weights.tolist(), strict=True):
-        total.add_(tensor, alpha=weight)
-    return (total / weights.sum()).to(tensors[0].dtype)
+
+def _single(stacked: State) -> State:
+    return {key: stack[0] for key, stack in stacked.items()}

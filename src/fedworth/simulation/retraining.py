@@ -13,6 +13,7 @@ from fedworth.evaluators.metrics import MetricChoice, find_metric
 from fedworth.games.tested import TestedGame
 from fedworth.mixtures import Mixtures
 from fedworth.run.states import State
+from fedworth.simulation.aggregation import Aggregator
 from fedworth.simulation.federation import Federation
 
 _STACKED_NUMBERS = 2**27
@@ -42,7 +43,7 @@ class _Retraining(TestedGame):
         self.cost = 2 * numbers * passes
 
     @abstractmethod
-    def train_round(self, models: State, members: Coalitions, round_: int) -> None:
+    def train_round(self, server: Aggregator, members: Coalitions, round_: int) -> None:
         """Take each coalition's model through one round, in place."""
 
     def utilities(self, members: Tensor) -> Tensor:
@@ -55,15 +56,15 @@ class _Retraining(TestedGame):
 
     def models(self, members: Coalitions) -> State:
         """Each coalition's trained model, stacked."""
-        models = {key: t.expand(len(members), *t.shape).clone() for key, t in self.federation.initial.items()}
+        server = self.federation.aggregator(len(members))
         rounds = self.federation.training.rounds
         with progress.task(
             f"Training {len(members)} models ({self.federation.trainer.name})", rounds
         ) as advance:
             for round_ in range(rounds):
-                self.train_round(models, members, round_)
+                self.train_round(server, members, round_)
                 advance(1)
-        return models
+        return server.models
 
     def _mixtures(self, models: State) -> Mixtures:
         parameters, buffers = ({key: models[key] for key in keys} for keys in self._keys)
@@ -75,8 +76,8 @@ class Retrain(_Retraining):
 
     name = "retrain"
 
-    def train_round(self, models: State, members: Coalitions, round_: int) -> None:
-        federation = self.federation
+    def train_round(self, server: Aggregator, members: Coalitions, round_: int) -> None:
+        federation, models = self.federation, server.models
         places = [place for place in federation.present(round_) if members[:, place].any()]
         holders = [torch.from_numpy(np.flatnonzero(members[:, place])) for place in places]
         # In the first round every coalition's member starts from the same model.
@@ -86,15 +87,9 @@ class Retrain(_Retraining):
             )
             for place, rows in zip(places, holders, strict=True)
         ]
-        sums = {key: torch.zeros_like(stack, dtype=torch.float64) for key, stack in models.items()}
-        totals = torch.zeros(len(members), dtype=torch.float64)
-        for place, rows, trained in zip(places, holders, federation.train(jobs, round_), strict=True):
-            totals[rows] += federation.sizes[place]
-            for key, stack in trained.items():
-                sums[key][rows] += stack.double() * federation.sizes[place]
-        moved = totals > 0
-        for key, stack in models.items():
-            stack[moved] = (sums[key][moved].movedim(0, -1) / totals[moved]).movedim(-1, 0).to(stack.dtype)
+        server.aggregate(
+            zip(holders, federation.sizes[places].tolist(), federation.train(jobs, round_), strict=True)
+        )
 
 
 class Pooled(_Retraining):
@@ -102,7 +97,8 @@ class Pooled(_Retraining):
 
     name = "pooled"
 
-    def train_round(self, models: State, members: Coalitions, round_: int) -> None:
+    def train_round(self, server: Aggregator, members: Coalitions, round_: int) -> None:
+        models = server.models
         jobs = [
             self.federation.job({key: stack[[row]] for key, stack in models.items()}, places.tolist(), round_)
             for row, places in enumerate(map(np.flatnonzero, members))

@@ -65,7 +65,7 @@ def federate(
         seed=seed,
         free_riders=[f"client-{clients}"] if how.last_rides_free else [],
         device=device,
-        labels={"split": split.lower(), "classes": loaded.classes}
+        about={"split": split.lower(), "classes": loaded.classes}
         | ({"model": str(model).lower()} if build else {}),
     )
 

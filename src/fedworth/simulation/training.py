@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from fedworth.errors import FedworthError, choose, refusing, whole_number
+from fedworth.run.servers import as_rule
 from fedworth.run.states import State
 from fedworth.simulation.datasets import Examples
 
@@ -28,6 +29,7 @@ class Training:
     momentum: float = 0.0
     proximal: float = 0.0  # FedProx's μ
     turnout: float = 1.0  # the chance that a client takes part in a round
+    server: str = "fedavg"  # or a rule with its settings, such as "fedadam,rate=0.01"
 
     def __post_init__(self) -> None:
         for name in ("rounds", "epochs", "batch"):
@@ -35,6 +37,7 @@ class Training:
         object.__setattr__(
             self, "optimizer", choose("optimizer", self.optimizer, {"sgd": "sgd", "adam": "adam"})
         )
+        object.__setattr__(self, "server", str(as_rule(self.server)))
         ranges: dict[str, tuple[str, Callable[[float], bool]]] = {
             "rate": ("above 0", lambda x: 0 < x < math.inf),
             "momentum": ("from 0 to below 1", lambda x: 0 <= x < 1),

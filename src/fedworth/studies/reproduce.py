@@ -5,6 +5,8 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
+from torch import Tensor
+from torch.nn.functional import avg_pool2d
 
 from fedworth.errors import FedworthError, whole_number
 from fedworth.evaluators.network import find_device
@@ -13,8 +15,8 @@ from fedworth.simulation import Data, Training
 from fedworth.studies import fidelity, paper, plots
 from fedworth.studies.notebook import Notebook
 
-SCALED_DOWN = "Scaled down, with few rows and repetitions: this shows the outputs, not the findings."
-_QUICK_ROWS, _QUICK_TEST_ROWS = 1000, 500
+SCALED_DOWN = "Scaled down, in rows, pixels and repetitions: this shows the outputs, not the findings."
+_QUICK_ROWS, _QUICK_TEST_ROWS, _QUICK_SIDE = 1000, 500, 14
 _FIDELITY_ROWS = 12_000
 
 
@@ -31,7 +33,9 @@ class Reproduction:
         self._whole = self._data = data
         if quick:
             kept = np.random.default_rng(seed).permutation(len(data.test[1]))[:_QUICK_TEST_ROWS]
-            self._data = Data(data.train, (data.test[0][kept], data.test[1][kept]))
+            self._data = Data(
+                (_smaller(data.train[0]), data.train[1]), (_smaller(data.test[0][kept]), data.test[1][kept])
+            )
         self._caption = "Scaled down (--quick)" if quick else ""
 
     def paper(self, clients: Sequence[int], retrain_up_to: int) -> pd.DataFrame:
@@ -67,3 +71,7 @@ class Reproduction:
         table.assign(scaled_down=self._quick).to_csv(
             self._notebook.folder / name, index=False, float_format="%.6g"
         )
+
+
+def _smaller(images: Tensor) -> Tensor:
+    return avg_pool2d(images, max(1, min(images.shape[2:]) // _QUICK_SIDE))
