@@ -64,7 +64,7 @@ def train(
     model, clients="abcd", rounds=4, present=None, cheats=None, data=None, loss=nn.functional.cross_entropy
 ):
     """FedAvg. `cheats` maps a client to what it sends, as a function of the global state dict."""
-    data = data or {client: _skewed(place) for place, client in enumerate(clients)}
+    data = data or {client: skewed(place) for place, client in enumerate(clients)}
     initial, local = snapshot(model), copy.deepcopy(model).train()
     state, history = initial, []
     for round_ in range(rounds):
@@ -83,7 +83,7 @@ def train(
     return Trained(model, initial, history)
 
 
-def _skewed(place):
+def skewed(place):
     """Each client has a size of its own, and little of one class."""
     inputs, labels = blobs(400, seed=place)
     kept = (

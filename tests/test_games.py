@@ -1,5 +1,6 @@
 """Each game against its definition, written out on whole models."""
 
+import copy
 import itertools
 
 import numpy as np
@@ -7,7 +8,11 @@ import pytest
 import torch
 
 import fedworth
+from fedworth.evaluators.metrics import find_metric
+from fedworth.games import Replay, replay
 from fedworth.mixtures import span
+from fedworth.run.servers import as_rule
+from fedworth.simulation import Federation, Retrain, Training
 from tests import federations
 from tests.federations import TEST, shapley_by_permutations
 
@@ -35,15 +40,50 @@ def mean_step(updates, weights, members):
     return sum(weights[c] * updates[c] for c in present) / sum(weights[c] for c in present) if present else 0
 
 
-def plain_or(trained, members):
+class Server:
+    def __init__(self, rule):
+        self.rule, self.state, self.count = as_rule(rule), None, 0
+
+    def step(self, mean):
+        if not torch.is_tensor(mean):
+            return 0
+        step, self.state = self.rule.step(mean, self.state, self.count)
+        self.count += 1
+        return step
+
+
+def plain_or(trained, members, rule="fedavg"):
     starts, updates, weights = history(trained)
-    model = starts[0] + sum(mean_step(*round_, members) for round_ in zip(updates, weights, strict=True))
+    server = Server(rule)
+    model = starts[0] + sum(
+        server.step(mean_step(*round_, members)) for round_ in zip(updates, weights, strict=True)
+    )
     return trained.accuracy(unflat(model, trained.initial))
 
 
-def plain_replay(trained, members):
+def plain_mr(trained, members, rule="fedavg", least_change=-1):
     starts, updates, weights = history(trained)
-    x = starts[0]
+    server, scores = Server(rule), [trained.accuracy(unflat(start, trained.initial)) for start in starts]
+    total = scores[0]
+    for t, round_ in enumerate(zip(updates, weights, strict=True)):
+        if abs(scores[t + 1] - scores[t]) > least_change:
+            model = starts[t] + copy.copy(server).step(mean_step(*round_, members))
+            total += trained.accuracy(unflat(model, trained.initial)) - scores[t]
+        server.step(mean_step(*round_, set("abcd")))
+    return total
+
+
+def plain_replay(trained, members, rule="fedavg"):
+    starts, updates, weights = history(trained)
+    responses = []
+    for client in "abcd":
+        rounds = [t for t in range(len(updates)) if client in updates[t]]
+        for s, t in zip(rounds, rounds[max(1, len(rounds) // 4) :], strict=False):
+            responses.append(
+                (updates[t][client] - updates[s][client]).norm() / (starts[t] - starts[s]).norm()
+            )
+    kappa = (6 * torch.stack(responses).median()).clamp(0.3, 0.75)
+    x, server = starts[0], Server(rule)
     for t in range(len(updates)):
         predicted = {}
         for client in members & updates[t].keys():
@@ -57,13 +97,13 @@ def plain_replay(trained, members):
             system = products + torch.diag(0.1 * products.diag() + 1e-10 * products.diag().mean())
             a = torch.linalg.solve(system, torch.ones(len(anchors)).double())
             a /= a.sum()
-            pull = 0.75 * (a @ offsets)
+            pull = kappa * (a @ offsets)
             predicted[client] = a @ own + pull * min(1, 3 * own.norm(dim=1).max() / pull.norm())
-        x = x + mean_step(predicted, weights[t], members)
+        x = x + server.step(mean_step(predicted, weights[t], members))
     return trained.accuracy(unflat(x, trained.initial))
 
 
-PLAIN = {"or": plain_or, "replay": plain_replay}
+PLAIN = {"or": plain_or, "replay": plain_replay, "mr": plain_mr}
 TURNOUTS = {
     "everyone": None,
     "some": lambda client, round_: (ord(client) + round_) % 3 != 0,
@@ -80,6 +120,57 @@ def test_a_game_is_its_definition(tmp_path, game, turnout):
     gain = trained.accuracy(trained.rounds[-1][2]) - trained.accuracy(trained.initial)
     assert sum(result.values.values()) == pytest.approx(gain)
     assert result.evaluations == 16
+
+
+def test_gtg_leaves_out_the_rounds_that_changed_little(tmp_path):
+    trained = federations.train(federations.perceptron(), rounds=12)
+    result = fedworth.value(trained.record(tmp_path / "run"), trained.model, TEST, game="gtg")
+    assert result.values == pytest.approx(
+        shapley_by_permutations(lambda s: plain_mr(trained, s, least_change=0.01), "abcd")
+    )
+    assert 0 < len(result.by_round["a"]) < 12
+
+
+def simulated(tmp_path, **settings):
+    model, clients = (
+        federations.perceptron(),
+        {c: federations.skewed(place) for place, c in enumerate("abcd")},
+    )
+    federation = Federation(
+        model, clients, TEST, Training(**{"rounds": 5, "epochs": 1, "batch": 20, "rate": 0.1} | settings)
+    )
+    run, rounds = federation.record(tmp_path / "run"), []
+    for round_, group in itertools.groupby(run.steps(list(federation.initial)), lambda step: step.round):
+        steps = list(group)
+        models = {c: {step.key: step.sent[slot] for step in steps} for slot, c in enumerate(round_.weights)}
+        rounds.append((models, round_.weights, {step.key: step.after for step in steps}))
+    return federation, run, federations.Trained(model, federation.initial, rounds)
+
+
+@pytest.mark.parametrize("game", PLAIN)
+@pytest.mark.parametrize(
+    "rule", ["fedavgm,momentum=0.6", "fedadam,rate=0.02", "fedyogi", "fedadagrad,rate=0.03"]
+)
+def test_each_coalition_has_a_server_of_its_own(tmp_path, game, rule):
+    federation, run, trained = simulated(tmp_path, server=rule, turnout=0.7)
+    result = fedworth.value(run, trained.model, game=game)
+    assert result.values == pytest.approx(
+        shapley_by_permutations(lambda s: PLAIN[game](trained, s, rule), "abcd"), abs=3e-4
+    )
+    assert result.everyone == pytest.approx(fedworth.shapley(Retrain(federation)).everyone)
+
+
+def test_small_steps_get_a_weaker_pull_and_a_long_run_changes_little_when_shortened(tmp_path, monkeypatch):
+    _, run, trained = simulated(tmp_path, rounds=30, rate=0.005)
+    result = fedworth.value(run, trained.model)
+    assert result.values == pytest.approx(
+        shapley_by_permutations(lambda s: plain_replay(trained, s), "abcd"), abs=3e-4
+    )
+    assert Replay(run, trained.model, TEST, find_metric("accuracy"), 0, "cpu")._predictor.pull == 0.3
+    monkeypatch.setattr(replay, "_ALONG_PATH", 12)
+    monkeypatch.setattr(replay, "_ACROSS_PATH", 100)
+    monkeypatch.setattr(replay, "_HELD_WEIGHTS", 3000)
+    assert fedworth.value(run, trained.model).values == pytest.approx(result.values, abs=3e-3)
 
 
 @pytest.mark.parametrize("game", PLAIN)

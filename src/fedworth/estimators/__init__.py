@@ -1,8 +1,19 @@
 """Shapley values of any cooperative game."""
 
 from fedworth.estimators.base import Estimator
-from fedworth.estimators.game import Coalitions, Floats, Game
+from fedworth.estimators.game import Coalitions, Floats, Game, Recipe
 from fedworth.estimators.permutations import AdjustedTmc, Tmc
 from fedworth.estimators.solve import ESTIMATORS, Plan, shapley
 
-__all__ = ["ESTIMATORS", "AdjustedTmc", "Coalitions", "Estimator", "Floats", "Game", "Plan", "Tmc", "shapley"]
+__all__ = [
+    "ESTIMATORS",
+    "AdjustedTmc",
+    "Coalitions",
+    "Estimator",
+    "Floats",
+    "Game",
+    "Plan",
+    "Recipe",
+    "Tmc",
+    "shapley",
+]

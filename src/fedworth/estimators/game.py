@@ -2,6 +2,8 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -15,12 +17,23 @@ Floats = NDArray[np.float64]
 Utility = Callable[[Coalitions], ArrayLike]
 
 
+@dataclass(frozen=True)
+class Recipe:
+    """How another machine gets the same game."""
+
+    build: Callable[[Path, str], "Game"]  # from a folder that holds copies of `files`, on a device
+    files: tuple[Path, ...] = ()
+    may_use_gpu: bool = False
+
+
 class Game(ABC):
     """What each coalition of `clients` would have scored."""
 
     clients: tuple[Client, ...]
     provenance = Provenance()
     batch = 4096  # the most coalitions to ask for at once
+    divisible = True  # whether a batch may be scored in parts without changing a score
+    reads_files = False  # while it scores
     cost = 0.0  # about how many arithmetic operations a coalition takes, if known
     folds = 0
     classes: tuple[int, ...] = ()
@@ -38,6 +51,9 @@ class Game(ABC):
     def identity(self) -> str | None:
         """A hash of all that the utilities depend on. With one, a long valuation can resume."""
         return None
+
+    def recipe(self) -> Recipe:
+        return Recipe(lambda folder, device: self)
 
     def __call__(self, coalitions: Coalitions) -> Floats:
         return self.scores(np.asarray(coalitions, bool))[:, 0]

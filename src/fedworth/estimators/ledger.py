@@ -1,9 +1,12 @@
 """The record of every coalition scored."""
 
+from functools import partial
+
 import numpy as np
 
 from fedworth import progress
 from fedworth.errors import FedworthError
+from fedworth.estimators.cluster import Scorer
 from fedworth.estimators.game import Coalitions, Floats, Game
 from fedworth.estimators.journal import Journal
 
@@ -11,11 +14,12 @@ from fedworth.estimators.journal import Journal
 class Ledger:
     """Stands between an estimator and a game, so that no coalition is scored twice."""
 
-    def __init__(self, game: Game) -> None:
+    def __init__(self, game: Game, scorer: Scorer | None = None) -> None:
         self.n, self._game = len(game.clients), game
+        self._scorer = scorer or partial(map, game.scores)
         # On their own, the two ends go through no approximation that a batch might get.
         ends = np.array([[False] * self.n, [True] * self.n])
-        self.nobody, self.everyone = scores = self._score(ends)
+        self.nobody, self.everyone = scores = self._checked(ends, game.scores(ends))
         self._scores = dict(zip(coalition_keys(ends), scores, strict=True))
         self.journal = Journal(game, scores)
         self._restored = self.journal.restore()
@@ -37,16 +41,18 @@ class Ledger:
             self._scores |= {key: self._restored.pop(key) for key in keys if key in self._restored}
         new = list({key: row for row, key in enumerate(keys) if key not in self._scores}.values())
         with progress.task(f"Scoring {len(new):,} coalitions", len(new)) as advance:
-            for start in range(0, len(new), self._game.batch):
-                rows = new[start : start + self._game.batch]
-                scores = dict(zip((keys[row] for row in rows), self._score(coalitions[rows]), strict=True))
+            batches = [
+                coalitions[new[at : at + self._game.batch]] for at in range(0, len(new), self._game.batch)
+            ]
+            for batch, found in zip(batches, self._scorer(batches), strict=True):
+                scores = dict(zip(coalition_keys(batch), self._checked(batch, found), strict=True))
                 self._scores |= scores
                 self.journal.add(scores)
-                advance(len(rows))
+                advance(len(batch))
         return np.array([self._scores[key] for key in keys])
 
-    def _score(self, coalitions: Coalitions) -> Floats:
-        scores = np.ascontiguousarray(self._game.scores(coalitions), float)
+    def _checked(self, coalitions: Coalitions, scores: Floats) -> Floats:
+        scores = np.ascontiguousarray(scores, float)
         for broken in np.flatnonzero(~np.isfinite(scores).all(axis=1)):
             members = [self._game.clients[i] for i in np.flatnonzero(coalitions[broken])]
             raise FedworthError(f"The coalition {members} has no finite utility: {self._game.NOT_FINITE}.")

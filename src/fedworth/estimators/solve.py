@@ -1,5 +1,6 @@
 """From a game and an estimator to a result."""
 
+from contextlib import nullcontext
 from dataclasses import asdict
 from numbers import Real
 
@@ -8,6 +9,7 @@ from scipy.special import stdtrit
 
 from fedworth.errors import FedworthError, choose, whole_number
 from fedworth.estimators.base import Estimator, Found, Random, pot_noise
+from fedworth.estimators.cluster import on_cluster
 from fedworth.estimators.exact import Exact, LeaveOneOut
 from fedworth.estimators.game import Floats, FunctionGame, Game, Utility
 from fedworth.estimators.group_testing import GroupTesting
@@ -31,19 +33,21 @@ def shapley(
     budget: int | None = None,
     seed: int = 0,
     precision: float | None = None,
+    cluster: str | bool | None = None,
 ) -> Result:
     """The Shapley values of any cooperative game.
 
     `utility` maps a bool array [coalitions, n] to floats [coalitions], and its clients are 0..n-1.
     A `Game` knows its own clients. `budget` is the most distinct coalitions to score, and
-    `precision` the most of a pot that sampling noise may move.
+    `precision` the most of a pot that sampling noise may move. `cluster` is the address of a Ray
+    cluster to score on, or True for the current one.
     """
     if not isinstance(utility, Game):
         n = whole_number("The number of clients", n, least=1)
-        return Plan(n, estimator, budget, seed, precision).solve(FunctionGame(utility, n))
+        return Plan(n, estimator, budget, seed, precision).solve(FunctionGame(utility, n), cluster)
     if n not in (None, len(utility.clients)):
         raise FedworthError(f"The game has {len(utility.clients)} clients, not {n!r}.")
-    return Plan(len(utility.clients), estimator, budget, seed, precision).solve(utility)
+    return Plan(len(utility.clients), estimator, budget, seed, precision).solve(utility, cluster)
 
 
 class Plan:
@@ -79,9 +83,11 @@ class Plan:
                 f"The estimator {method.name} does not work to a precision. Use auto or surrogate."
             )
 
-    def solve(self, game: Game) -> Result:
-        estimator, ledger = self._estimator or self._automatic(game), Ledger(game)
-        found = estimator.estimate(ledger, Random(np.random.MT19937(self.seed)), self.budget, self.precision)
+    def solve(self, game: Game, cluster: str | bool | None = None) -> Result:
+        estimator, random = self._estimator or self._automatic(game), Random(np.random.MT19937(self.seed))
+        with on_cluster(game, cluster) if cluster else nullcontext() as scorer:
+            ledger = Ledger(game, scorer)
+            found = estimator.estimate(ledger, random, self.budget, self.precision)
         ledger.journal.discard()
         return self.report(game, estimator, ledger, found)
 

@@ -24,6 +24,7 @@ TOLERANCE = 2e-3
 # A job of fewer multiplications than this is quick anyway, so it is done to float32's precision.
 SMALL_JOB = 5e10
 _ROUNDING = 1e-6
+_SKETCH_WIDTH = 2048
 _CACHED_NUMBERS = {"cpu": 2**19, "cuda": 2**27}
 
 
@@ -69,7 +70,7 @@ class PerceptronEvaluator(Evaluator):
     def _factorise(self, models: Mixtures) -> tuple[Tensor | None, Tensor]:
         """`mixing @ basis` in place of the coefficients; no mixing where that would not be quicker."""
         # Mixing costs rank · (inputs + models) for each unit and row, against inputs · models.
-        most = self._inputs * len(models) // (self._inputs + len(models)) - 2
+        most = min(self._inputs * len(models) // (self._inputs + len(models)) - 2, _SKETCH_WIDTH // 3)
         if most < 1:
             return None, models.coefficients
         job = len(models) * self.test.rows * self._units * self._inputs
@@ -92,7 +93,7 @@ class PerceptronEvaluator(Evaluator):
             scales = {
                 key: size for key, size in zip(self._first.tensors, sizes, strict=False) if key in span.shapes
             }
-            self._coordinates[span] = span.coordinates(scales)
+            self._coordinates[span] = span.coordinates(scales, _SKETCH_WIDTH)
         return self._coordinates[span]
 
     def _tensors(self, models: Mixtures, keys: list[str], origin: Tensor | None = None) -> State:

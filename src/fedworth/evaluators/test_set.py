@@ -41,6 +41,13 @@ class TestSet:
             for batch in _rebatched([inputs for inputs, _ in pairs])
         ]
 
+    @property
+    def examples(self) -> list[tuple[Any, Tensor]]:
+        """The same rows in the same order, as a test set that can be read again."""
+        labels = self.labels.split([batch.rows for batch in self.batches])
+        on_cpu = (batch.map(Tensor.cpu) for batch in self.batches)
+        return list(zip(on_cpu, labels, strict=True))
+
 
 def read_examples(source: Any, name: str, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     """All of a data set, as one tensor of inputs and one of labels."""
@@ -101,7 +108,9 @@ def _checked_pair(batch: Any, name: str) -> tuple[Inputs, Tensor]:
             f"those, not this {type(batch).__name__}."
         )
     given, labels = list(batch[:-1]), as_tensor(batch[-1])
-    if isinstance(given[0], Mapping):
+    if isinstance(given[0], Inputs):
+        inputs = given[0]
+    elif isinstance(given[0], Mapping):
         inputs = Inputs(named={key: as_tensor(data) for key, data in given[0].items() if _is_numeric(data)})
     else:
         several = isinstance(given[0], tuple | list) and len(given[0]) != len(labels)

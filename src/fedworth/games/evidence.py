@@ -14,6 +14,7 @@ _HONEST = 0.2  # a cosine that honest clients nearly always pass
 _STEADY = 0.5
 _ROUNDING = 1e-5
 _EXAMINED = 16  # updates of each client
+_COMPARED = 1024  # updates of the others
 
 
 @dataclass(frozen=True)
@@ -34,9 +35,11 @@ def weigh_evidence(
     """
     steps = vectors[[turn.step for turn in turns]]
     models = vectors[0] + steps.cumsum(0) - steps
-    directions = normalize(vectors[torch.cat([turn.updates for turn in turns])], dim=1, eps=1e-300)
-    owners = torch.cat([turn.clients for turn in turns])
-    dates = torch.cat([torch.full_like(turn.clients, round_) for round_, turn in enumerate(turns)])
+    everyones = torch.cat([turn.updates for turn in turns])
+    sample = evenly_spaced(len(everyones), _COMPARED)
+    directions = normalize(vectors[everyones[sample]], dim=1, eps=1e-300)
+    owners = torch.cat([turn.clients for turn in turns])[sample]
+    dates = torch.cat([torch.full_like(turn.clients, round_) for round_, turn in enumerate(turns)])[sample]
 
     likeness, sent = torch.zeros(clients, dtype=torch.float64), torch.zeros(clients)
     steady, empty = torch.zeros(2, clients, dtype=torch.bool)

@@ -50,10 +50,11 @@ class MultiRound(RecordedGame):
             yield (scores - self._before[round_])[places]
 
     def _round_scores(self, round_: int, members: Tensor) -> Tensor:
-        turn = self.turns[round_]
+        turn, buffers = self.turns[round_], self.buffers(members, slice(round_, round_ + 1))
+        if self.servers:
+            return self.evaluator.scores(self.displaced(self.servers.one_round(round_, members), buffers))
         alone = Turn(turn.number, 1, turn.clients, 2 + torch.arange(len(turn.clients)), turn.weights)
         coefficients = alone.add_step(self.start(len(members), 2 + len(turn.clients)), members)
-        buffers = self.buffers(members, slice(round_, round_ + 1))
         return self.evaluator.scores(Mixtures(self._round_span(round_), coefficients, buffers))
 
     def _round_span(self, round_: int) -> Span:

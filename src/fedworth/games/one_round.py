@@ -16,7 +16,7 @@ class OneRound(RecordedGame):
     def prepare(self) -> list[str]:
         self._span, self._turns = self.span, self.turns
         first = self.turns[0]
-        if all(
+        if not self.servers and all(
             turn.clients.equal(first.clients) and turn.weights.equal(first.weights) for turn in self.turns
         ):
             # The sum of means is then a mean of sums, as if there had been a single round.
@@ -31,6 +31,9 @@ class OneRound(RecordedGame):
         return []
 
     def utilities(self, members: Tensor) -> Tensor:
+        if self.servers:
+            ends = self.servers.walk(members, self.servers.recorded_mean)
+            return self.evaluator.scores(self.displaced(ends, self.buffers(members)))
         coefficients = self.start(len(members), self._span.rows)
         for turn in self._turns:
             turn.add_step(coefficients, members)

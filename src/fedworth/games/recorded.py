@@ -1,20 +1,25 @@
 """What all games over a recorded run share."""
 
 from abc import abstractmethod
-from functools import cached_property
+from dataclasses import replace
+from functools import cached_property, partial
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from fedworth.estimators import Recipe
 from fedworth.evaluators import Network, TestSet, choose_evaluator
 from fedworth.evaluators.metrics import MetricFactory
+from fedworth.games.coalition_servers import ServerReplay
 from fedworth.games.evidence import Evidence, weigh_evidence
 from fedworth.games.history import turns
 from fedworth.games.tested import TestedGame
 from fedworth.mixtures import Mixtures, RecordedSpan
 from fedworth.run import Run
 from fedworth.run.fedavg import check_fedavg
+from fedworth.run.manifest import MANIFEST
 
 _COEFFICIENTS = 2**23  # held at once
 _BATCH_COST = 4e12
@@ -50,6 +55,16 @@ class RecordedGame(TestedGame):
         models = Mixtures(self.span, recorded, self.buffers(ends))
         super().__init__(choose_evaluator(network, rows, metric, models), run.fingerprint)
 
+        self.divisible, self.reads_files = (
+            self.evaluator.name == "general",
+            not self.span.fits or not (self._buffers or self.span).fits,
+        )
+        self._recipe = Recipe(
+            partial(_rebuild, type(self), network.module, rows.examples, metric, seed),
+            (*sorted(run.path.glob("*.safetensors")), run.path / MANIFEST),
+            may_use_gpu=str(device) != "cpu",
+        )
+        self.servers = None if run.server.is_plain else ServerReplay(run, self.turns, self.span)
         notes = self.prepare()
         if unrecorded := network.unrecorded():
             notes.append(
@@ -58,14 +73,18 @@ class RecordedGame(TestedGame):
             )
         self.provenance = self.provenance.model_copy(update={"run": run.fingerprint, "notes": tuple(notes)})
         self.cost = self.evaluator.cost() * self.models_per_coalition
+        numbers = self.span.parameters if self.servers else self.span.rows
         # A batch is what an interruption can lose.
         self.batch = max(
-            12, min(self.batch, _COEFFICIENTS // self.span.rows, int(_BATCH_COST / max(1, self.cost)))
+            12, min(self.batch, _COEFFICIENTS // max(1, numbers), int(_BATCH_COST / max(1, self.cost)))
         )
 
     @abstractmethod
     def prepare(self) -> list[str]:
         """Do the work that all coalitions share. Return what the reader of a result should know."""
+
+    def recipe(self) -> Recipe:
+        return self._recipe
 
     @cached_property
     def coordinates(self) -> Tensor:
@@ -75,13 +94,20 @@ class RecordedGame(TestedGame):
     @cached_property
     def evidence(self) -> Evidence:
         vectors, level = self.coordinates[:-1], self.coordinates[-1]
-        return weigh_evidence(self.turns, vectors, level, len(self.clients), self.span.parameters)
+        return weigh_evidence(self.turns, vectors, level, len(self.clients), self.span.dimensions)
 
     def start(self, count: int, rows: int | None = None) -> Tensor:
         """The coefficients of `count` copies of the initial model."""
         coefficients = torch.zeros(count, rows or self.span.rows, dtype=torch.float64)
         coefficients[:, 0] = 1
         return coefficients
+
+    def displaced(self, displacements: Tensor, buffers: Mixtures | None) -> Mixtures:
+        """The models at the initial one plus each row of `displacements`, [models, parameters]."""
+        assert self.servers
+        return replace(
+            Mixtures.displaced(self.servers.vectors[0], displacements, self.span.shapes), buffers=buffers
+        )
 
     def buffers(self, members: Tensor, rounds: slice = slice(None)) -> Mixtures | None:
         """The members' mean in the last round that any of them joined.
@@ -98,3 +124,15 @@ class RecordedGame(TestedGame):
             waiting &= ~shares.any(1, keepdim=True)
         coefficients[:, :1] = waiting
         return Mixtures(self._buffers, coefficients)
+
+
+def _rebuild(
+    kind: type[RecordedGame],
+    model: nn.Module,
+    test: Any,
+    metric: MetricFactory,
+    seed: int,
+    folder: Path,
+    device: str,
+) -> RecordedGame:
+    return kind(Run(folder), model, test, metric, seed, device)

@@ -15,6 +15,7 @@ from fedworth.run.states import digest
 class TestedGame(Game):
     __test__ = False  # despite the name, not for pytest to collect
     name: str
+    revision = 1  # raised when the game's definition changes
     NOT_FINITE = "its model gives non-finite outputs on the test set"
 
     def __init__(self, evaluator: Evaluator, source: str) -> None:

@@ -1,6 +1,6 @@
 """What a game hands to an evaluator."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
 import torch
@@ -19,18 +19,26 @@ class Mixtures:
     buffers: "Mixtures | None" = None  # mixed by a rule of their own, from a span of their own
 
     @classmethod
-    def of(cls, initial: State, parameters: State, buffers: State, dtype: torch.dtype) -> "Mixtures":
+    def of(cls, initial: State, stacks: State, dtype: torch.dtype) -> "Mixtures":
         """Models that are already built, given as stacked tensors."""
-        count = len(next(iter(parameters.values())))
-        each = torch.eye(count + 1, dtype=torch.float64)[1:]
+        rows = {key: torch.cat([initial[key][None], stack]).to(dtype) for key, stack in stacks.items()}
+        count = len(next(iter(rows.values())))
+        return cls(HeldSpan(count, rows, dtype), torch.eye(count, dtype=torch.float64)[1:])
 
-        def span(stacks: State) -> Span:
-            rows = {key: torch.cat([initial[key][None], stack]).to(dtype) for key, stack in stacks.items()}
-            return HeldSpan(count + 1, rows, dtype)
-
-        changes = {key: stack.to(dtype) - initial[key] for key, stack in parameters.items()}
-        from_initial = each.index_fill(1, torch.tensor(0), 1)
-        return cls(span(changes), from_initial, cls(span(buffers), each) if buffers else None)
+    @classmethod
+    def displaced(
+        cls, initial: Tensor, displacements: Tensor, shapes: Mapping[str, torch.Size]
+    ) -> "Mixtures":
+        """The flat `initial` model plus each row of `displacements`."""
+        parts = torch.cat([initial[None], displacements]).split(
+            [shape.numel() for shape in shapes.values()], dim=1
+        )
+        rows = {
+            key: part.reshape(-1, *shape) for (key, shape), part in zip(shapes.items(), parts, strict=True)
+        }
+        coefficients = torch.eye(1 + len(displacements), dtype=torch.float64)[1:]
+        coefficients[:, 0] = 1
+        return cls(HeldSpan(1 + len(displacements), rows, initial.dtype), coefficients)
 
     def __len__(self) -> int:
         return len(self.coefficients)

@@ -11,7 +11,7 @@ from fedworth.run.states import State
 
 HELD_BYTES = 2**29  # a span this small is read once and kept
 BLOCK_NUMBERS = 2**24  # read at once from a larger one
-EXACT_ROWS = 2500  # past this, inner products come from a sketch
+EXACT_ROWS = 1000  # past this, inner products come from a sketch
 SKETCH_WIDTH = 4096
 
 
@@ -28,6 +28,11 @@ class Span(ABC):
         self.rows, self.shapes, self.dtype = rows, dict(shapes), dtype
         self.parameters = sum(shape.numel() for shape in shapes.values())
         self.fits = rows * self.parameters * dtype.itemsize <= HELD_BYTES
+
+    @property
+    def dimensions(self) -> int:
+        """As `coordinates` show them, random vectors line up as they would in this many dimensions."""
+        return self.parameters if self.rows <= EXACT_ROWS else min(self.parameters, SKETCH_WIDTH)
 
     @abstractmethod
     def blocks(self, keys: Sequence[str]) -> Iterator[Block]:
@@ -54,14 +59,22 @@ class Span(ABC):
             stacks[key].view(self.rows, -1)[:, columns] = vectors
         return HeldSpan(self.rows, stacks, self.dtype)
 
-    def coordinates(self, scales: State | None = None) -> Tensor:
+    def matrix(self) -> Tensor:
+        """All of it in memory, [rows, parameters]."""
+        matrix, start = torch.empty(self.rows, self.parameters, dtype=self.dtype), 0
+        for block in self.blocks(list(self.shapes)):
+            matrix[:, start : start + block.vectors.shape[1]] = block.vectors
+            start += block.vectors.shape[1]
+        return matrix
+
+    def coordinates(self, scales: State | None = None, width: int = SKETCH_WIDTH) -> Tensor:
         """A short float64 vector for each row, and last for a row of ones, with their inner products.
 
         With `scales`, only its keys count, and each number is multiplied by its scale.
         """
         blocks = self._scaled_blocks(scales)
         if self.rows > EXACT_ROWS:
-            return _count_sketch(blocks, self.rows + 1)
+            return _count_sketch(blocks, self.rows + 1, width)
         gram = torch.zeros(self.rows + 1, self.rows + 1, dtype=torch.float64)
         for vectors in blocks:
             gram.addmm_(vectors, vectors.T)
@@ -75,7 +88,7 @@ class Span(ABC):
     def _scaled_blocks(self, scales: State | None) -> Iterator[Tensor]:
         for key, columns, vectors in self.blocks(list(scales or self.shapes)):
             scale = scales[key].expand(self.shapes[key]).reshape(-1)[columns] if scales else None
-            width = max(1024, 2**19 // self.rows)  # small enough to stay in cache
+            width = max(256, 2**19 // self.rows)  # small enough to stay in cache
             for start in range(0, vectors.shape[1], width):
                 cut = vectors[:, start : start + width]
                 part = torch.empty(self.rows + 1, cut.shape[1], dtype=torch.float64)
@@ -104,16 +117,16 @@ class _Combined(Span):
             yield block._replace(vectors=self._coefficients @ block.vectors[self._used])
 
 
-def _count_sketch(blocks: Iterator[Tensor], rows: int) -> Tensor:
+def _count_sketch(blocks: Iterator[Tensor], rows: int, width: int) -> Tensor:
     """Add each column, with a random sign, to a random one of few (Charikar, Chen and Farach-Colton 2002)."""
     generator = torch.Generator().manual_seed(0)
-    sketch = torch.zeros(SKETCH_WIDTH, rows, dtype=torch.float64)
+    sketch = torch.zeros(width, rows, dtype=torch.float64)
     free = torch.empty(0, dtype=torch.int64)
     for vectors in blocks:
         count = vectors.shape[1]
         # Dealt out evenly, so that a model with few parameters loses nothing.
         while len(free) < count:
-            free = torch.cat([free, torch.randperm(SKETCH_WIDTH, generator=generator)])
+            free = torch.cat([free, torch.randperm(width, generator=generator)])
         signs = torch.randint(2, (count,), generator=generator) * 2 - 1
         sketch.index_add_(0, free[:count], (vectors * signs).T.contiguous())
         free = free[count:]

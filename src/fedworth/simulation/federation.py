@@ -1,5 +1,6 @@
 """Clients with data, and FedAvg among them."""
 
+import copy
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import asdict
 from functools import cached_property
@@ -53,6 +54,7 @@ class Federation:
     ) -> None:
         self.training, self.loss = training or Training(), loss
         self.seed, self.device = whole_number("The seed", seed, least=0), find_device(device)
+        self.may_use_gpu = str(device) != "cpu"
         self.clients = in_order(map(as_client, clients))
         if not self.clients or not set(free_riders) <= set(self.clients):
             raise FedworthError("A federation needs clients, and its free riders must be among them.")
@@ -71,6 +73,13 @@ class Federation:
         self.data = torch.cat([inputs for inputs, _ in held]), torch.cat([targets for _, targets in held])
         self.test = read_examples(test, "test set", dtype)
         self._about = dict(about or {})
+
+    def on(self, device: str) -> "Federation":
+        """The same federation, trained on another device."""
+        moved = copy.copy(self)
+        moved.device = find_device(device)
+        vars(moved).pop("trainer", None)
+        return moved
 
     @cached_property
     def trainer(self) -> Trainer:

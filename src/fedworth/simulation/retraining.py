@@ -1,13 +1,16 @@
 """The games that need the clients' data: the referees of all the others."""
 
 from abc import abstractmethod
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from fedworth import progress
-from fedworth.estimators import Coalitions
+from fedworth.estimators import Coalitions, Recipe
 from fedworth.evaluators import Network, TestSet, choose_evaluator
 from fedworth.evaluators.metrics import MetricChoice, find_metric
 from fedworth.games.tested import TestedGame
@@ -25,7 +28,7 @@ class _Retraining(TestedGame):
         network = Network(federation.model, federation.initial, federation.device)
         test = TestSet(federation.test, network.dtype, network.device, federation.seed)
         self._keys = network.parameters_and_buffers(list(federation.initial))
-        self._dtype = network.dtype
+        self._dtype, self._metric = network.dtype, metric
         (tried,) = federation.train([federation.trial()], 0)
         ends = self._mixtures(
             {key: torch.cat([federation.initial[key][None], stack]) for key, stack in tried.items()}
@@ -54,6 +57,12 @@ class _Retraining(TestedGame):
             ]
         )
 
+    def recipe(self) -> Recipe:
+        return Recipe(
+            partial(_rebuild, type(self), self.federation.on("cpu"), self._metric),
+            may_use_gpu=self.federation.may_use_gpu,
+        )
+
     def models(self, members: Coalitions) -> State:
         """Each coalition's trained model, stacked."""
         server = self.federation.aggregator(len(members))
@@ -67,8 +76,16 @@ class _Retraining(TestedGame):
         return server.models
 
     def _mixtures(self, models: State) -> Mixtures:
-        parameters, buffers = ({key: models[key] for key in keys} for keys in self._keys)
-        return Mixtures.of(self.federation.initial, parameters, buffers, self._dtype)
+        (parameters, buffers), initial = self._keys, self.federation.initial
+        start = torch.cat([initial[key].flatten() for key in parameters]).to(self._dtype)
+        flat = torch.cat([models[key].reshape(len(models[key]), -1) for key in parameters], dim=1)
+        mixtures = Mixtures.displaced(start, flat - start, {key: initial[key].shape for key in parameters})
+        return replace(
+            mixtures,
+            buffers=Mixtures.of(initial, {key: models[key] for key in buffers}, self._dtype)
+            if buffers
+            else None,
+        )
 
 
 class Retrain(_Retraining):
@@ -106,3 +123,9 @@ class Pooled(_Retraining):
         for row, trained in enumerate(self.federation.train(jobs, round_)):
             for key, stack in trained.items():
                 models[key][row] = stack[0]
+
+
+def _rebuild(
+    kind: type[_Retraining], federation: Federation, metric: MetricChoice, folder: Path, device: str
+) -> _Retraining:
+    return kind(federation.on(device), metric)

@@ -1,0 +1,136 @@
+"""What each client would have sent from a model that it never saw."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from fedworth.games.history import Turn, evenly_spaced, sent_rows
+
+LOCALITY = 0.1  # μ: the price of leaning on a distant anchor
+PULL_CAP = 3  # times the client's longest update
+ANCHORS = 32
+_RIDGE = 1e-10
+# κ, how much of a displacement one round of local training undoes, is this multiple of the
+# response along the run's own path, kept within these bounds.
+_STIFFNESS, _LEAST_PULL, _MOST_PULL = 6, 0.3, 0.75
+
+
+@dataclass(frozen=True)
+class _Cohort:
+    """Clients who took part in the same rounds, and so share their anchors."""
+
+    clients: Tensor
+    rounds: Tensor  # places in `turns`
+    updates: Tensor  # [clients, rounds]: rows of the span
+
+
+@dataclass(frozen=True)
+class Move:
+    """One cohort's part of a mean update: Σ on_updates·Δ + Σ on_anchors·(P − x)."""
+
+    coalitions: Tensor
+    updates: Tensor
+    on_updates: Tensor
+    anchors: Tensor
+    on_anchors: Tensor
+
+
+class Predictor:
+    """`vectors` stand for the rows of the run's span. Positions are measured from the initial model."""
+
+    def __init__(self, turns: list[Turn], vectors: Tensor, trained: Tensor) -> None:
+        self._turns, self.vectors = turns, vectors
+        steps = vectors[[turn.step for turn in turns]]
+        self._globals = steps.cumsum(0) - steps
+
+        sent, by_rounds = sent_rows(turns), defaultdict(list)
+        lengths = vectors.norm(dim=1).double()
+        # The pull stands for real training, so it has to be earned.
+        self._longest_pull = torch.zeros(len(trained), dtype=torch.float64)
+        for client, rows in sent.items():
+            by_rounds[tuple(rows)].append(client)
+            self._longest_pull[client] = PULL_CAP * lengths[list(rows.values())].max() * trained[client]
+        self._cohorts: list[list[_Cohort]] = [[] for _ in turns]
+        for rounds, clients in by_rounds.items():
+            updates = torch.tensor([list(sent[client].values()) for client in clients])
+            cohort = _Cohort(torch.tensor(clients), torch.tensor(rounds), updates)
+            for round_ in rounds:
+                self._cohorts[round_].append(cohort)
+        self.pull = self._pull([rows for client, rows in sent.items() if trained[client]])
+
+    def _pull(self, histories: list[dict[int, int]]) -> float:
+        """κ, from how much updates changed for each unit that the global model moved.
+
+        Updates a quarter of the run apart are compared: between neighbours, minibatch noise dominates.
+        """
+        responses = [torch.zeros(0)]
+        for rows in histories:
+            if lag := min(max(1, len(rows) // 4), len(rows) - 1):
+                updates, models = self.vectors[list(rows.values())], self._globals[list(rows)]
+                changes, moves = ((ends[lag:] - ends[:-lag]).norm(dim=1) for ends in (updates, models))
+                responses.append((changes / moves)[moves > 0])
+        found = torch.cat(responses)
+        return (
+            min(max(_STIFFNESS * float(found.median()), _LEAST_PULL), _MOST_PULL)
+            if len(found)
+            else _MOST_PULL
+        )
+
+    def moves(self, round_: int, members: Tensor, position: Tensor) -> list[Move]:
+        turn = self._turns[round_]
+        shares = torch.zeros(members.shape, dtype=torch.float64)
+        shares[:, turn.clients] = turn.shares(members)
+        return [self._move(round_, shares, position, cohort) for cohort in self._cohorts[round_]]
+
+    def mean_update(self, moves: list[Move], position: Tensor) -> Tensor:
+        # Many small moves become one matrix product.
+        updates, anchors = (
+            torch.cat([m.updates for m in moves]),
+            torch.cat([m.anchors for m in moves]).unique(),
+        )
+        on_updates = position.new_zeros(len(position), len(updates))
+        on_anchors, start = position.new_zeros(len(position), len(anchors)), 0
+        for move in moves:
+            on_updates[move.coalitions, start : start + len(move.updates)] = move.on_updates.to(position)
+            on_anchors[move.coalitions[:, None], torch.searchsorted(anchors, move.anchors)] += (
+                move.on_anchors.to(position)
+            )
+            start += len(move.updates)
+        mean = position * -on_anchors.sum(1, keepdim=True)
+        return mean.addmm_(on_updates, self.vectors[updates]).addmm_(on_anchors, self._globals[anchors])
+
+    def _move(self, round_: int, shares: Tensor, position: Tensor, cohort: _Cohort) -> Move:
+        """Each member sends Σ a·Δ − κ·(x − Σ a·P)."""
+        coalitions = shares[:, cohort.clients].any(1).nonzero().flatten()
+        shares = shares[coalitions[:, None], cohort.clients]
+        current = (cohort.rounds == round_).nonzero().flatten()
+        chosen = torch.cat([evenly_spaced(len(cohort.rounds), ANCHORS), current]).unique()
+        anchors = cohort.rounds[chosen]
+        weights, distance = _anchor_weights(
+            position[coalitions], self._globals[anchors], int((anchors < round_).sum())
+        )
+        pull = (self._longest_pull[cohort.clients] / distance[:, None]).nan_to_num(0).clamp(max=self.pull)
+        return Move(
+            coalitions,
+            cohort.updates[:, chosen].flatten(),
+            (shares[:, :, None] * weights[:, None, :]).flatten(1),
+            anchors,
+            (shares * pull).sum(1, keepdim=True) * weights,
+        )
+
+
+def _anchor_weights(position: Tensor, anchors: Tensor, current: int) -> tuple[Tensor, Tensor]:
+    """The a with Σa = 1 that minimises ‖x − Σ a·P‖² + μ·Σ a²·‖x − P‖², and the length ‖x − Σ a·P‖."""
+    # Measured from the current round's model, which keeps small distances exact.
+    position, anchors = position.sub_(anchors[current]), anchors - anchors[current]
+    along, squared = (position @ anchors.T).double(), position.norm(dim=1).double().square()
+    products = (anchors @ anchors.T) - along[:, :, None] - along[:, None, :] + squared[:, None, None]
+    diagonal = products.diagonal(dim1=1, dim2=2).clamp_min(0)
+    ridge = _RIDGE * diagonal.mean(1, keepdim=True)
+    system = products + torch.diag_embed(LOCALITY * diagonal + torch.where(ridge > 0, ridge, 1))
+    weights = torch.linalg.solve(system, torch.ones_like(diagonal))
+    weights /= weights.sum(1, keepdim=True)
+    weights[squared == 0] = torch.eye(len(anchors), dtype=weights.dtype)[current]
+    return weights, ((products * weights[:, None, :]).sum(2) * weights).sum(1).clamp_min(0).sqrt()
