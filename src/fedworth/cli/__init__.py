@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 import fedworth
-from fedworth.cli import demo, inspect, pay, simulate, value
+from fedworth.cli import crowd, demo, inspect, pay, simulate, value
 from fedworth.errors import FedworthError
 
 app = typer.Typer(
@@ -19,6 +19,7 @@ app = typer.Typer(
 )
 for command in (demo.demo, simulate.simulate, inspect.inspect, value.value, pay.pay):
     app.command()(command)
+app.add_typer(crowd.app, name="crowd")
 
 
 def _print_version(asked: bool) -> None:
