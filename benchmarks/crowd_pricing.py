@@ -42,8 +42,9 @@ def main(count):
     table = pd.DataFrame({name: rng.uniform(*ends, count).round(4) for name, ends in ranges.items()})
     market, server, wanted = crowd.Market(**table), crowd.Server(beta=1000 * count), count // 10
 
-    ours, theirs = timed(lambda: market.replies(10))[1], timed(lambda: lambert_replies(market, 10))[1]
-    print(f"Best replies: {ours:.3f} s, {theirs / max(ours, 0.01):.0f}x Lambert W")
+    ours = timed(lambda: [market.replies(rate) for rate in range(5, 15)])[1] / 10
+    theirs = timed(lambda: [lambert_replies(market, rate) for rate in range(5, 15)])[1] / 10
+    print(f"Best replies: {ours:.3f} s, {theirs / max(ours, 0.001):.0f}x Lambert W")
     plan, ours = timed(lambda: crowd.plan(market, min_devices=wanted, server=server))
     found, theirs = timed(lambda: grid_search(market, server, wanted))
     print(f"Best rate: {ours:.2f} s, {theirs / max(ours, 0.01):.1f}x the grid")

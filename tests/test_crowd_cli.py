@@ -127,3 +127,17 @@ def test_the_papers_experiment(tmp_path):
     assert runs.devices["incentive"].equals(runs.devices["random"])
     assert runs.final_accuracy.max() > 0.8
     assert (tmp_path / "crowd-accuracy.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_training_rows_join_look_alike_names_and_refuse_a_total(crowd, cli, rows, tmp_path):
+    path = tmp_path / "rows.csv"
+    rows.assign(device=["caf\xe9", "cafe\u0301"] * 45).to_csv(path, index=False)
+    assert crowd("train", path, "--json")["devices"] == ["caf\xe9"]
+    path.write_bytes(path.read_bytes() + b"Total,81000,45,630\n")
+    assert "row 92, column 'device': 'Total' sums up the table" in cli("crowd", "train", path)[2]
+
+
+def test_a_terminal_without_greek_letters_gets_the_answer(monkeypatch):
+    monkeypatch.setenv("PYTHONIOENCODING", "ascii")
+    printed = subprocess.run([sys.executable, "-m", "fedworth", "crowd", "threshold"], capture_output=True)
+    assert b"0.534242" in printed.stdout

@@ -1,5 +1,6 @@
 """The ranges in which the equations hold."""
 
+import unicodedata
 from collections.abc import Mapping
 from dataclasses import dataclass
 from numbers import Real
@@ -55,13 +56,19 @@ def check(**settings: tuple[object, Domain]) -> None:
         domain.number(f"`{name}`", number)
 
 
+def names_in(sheet: Sheet, column: str) -> list[str]:
+    """Names that look alike are alike, however their accents are stored."""
+    names = [unicodedata.normalize("NFC", name) for name in sheet.text(column)]
+    if names[-1].casefold().rstrip(":") in ("total", "totals", "sum", "mean", "average"):
+        raise sheet.refusal(len(names) - 1, column, f"{names[-1]!r} sums up the table. Remove that row.")
+    return names
+
+
 def device_names(sheet: Sheet) -> list[str]:
     """The names in the column `device`, or else the rows' numbers."""
     if "device" not in sheet:
         return [f"row {number}" for number in sheet.rows]
-    names = sheet.text("device")
-    if names[-1].casefold().rstrip(":") in ("total", "totals", "sum", "mean", "average"):
-        raise sheet.refusal(len(names) - 1, "device", f"{names[-1]!r} sums up the table. Remove that row.")
+    names = names_in(sheet, "device")
     if len(set(names)) < len(names):
         first: dict[str, int] = {}
         for index, name in enumerate(names):

@@ -2,6 +2,7 @@
 
 import csv
 import io
+import unicodedata
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -9,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from fedworth.crowd.domains import DEVICE_ALIASES, UNIT, Floats, device_names
+from fedworth.crowd.domains import DEVICE_ALIASES, UNIT, Floats, device_names, names_in
 from fedworth.crowd.planning import Plan
 from fedworth.crowd.training import Fit
 from fedworth.errors import FedworthError, refusing
@@ -105,7 +106,7 @@ def read_rows(path: Path, device: str, label: str, hinge: bool, only: dict[str, 
     inputs = np.column_stack([sheet.numbers(name) for name in features])
     labels, classes = _two_classes(sheet, label) if hinge else (sheet.numbers(label), [])
     held: dict[str, list[int]] = {}
-    for index, name in enumerate(sheet.text(device)):
+    for index, name in enumerate(names_in(sheet, device)):
         if only is None or name in only:
             held.setdefault(name, []).append(index)
     if not held:
@@ -122,12 +123,13 @@ def _two_classes(sheet: Sheet, label: str) -> tuple[Floats, list[str]]:
     try:
         cells = sheet.numbers(label)
     except FedworthError:
-        cells = [text.casefold() for text in sheet.text(label)]
+        cells = [unicodedata.normalize("NFKC", text).casefold() for text in sheet.text(label)]
     _, firsts, codes = np.unique(cells, return_index=True, return_inverse=True)
     texts = sheet.text(label)
     if len(firsts) > 2:
-        third = int(np.sort(firsts)[2])
-        raise sheet.refusal(third, label, f"{texts[third]!r} is a third class, and an SVM separates two.")
+        first, second, third = sorted(firsts.tolist())[:3]
+        problem = f"{texts[third]!r} is a third class after {texts[first]!r} and {texts[second]!r}."
+        raise sheet.refusal(third, label, f"{problem} An SVM separates two.")
     if len(firsts) < 2:
         raise FedworthError(f"Every label in {sheet.path} is {texts[0]!r}, and an SVM needs two classes.")
     return codes.astype(np.float64), [texts[first] for first in firsts]

@@ -52,7 +52,7 @@ READINGS = (
 
 def reproduce(data: Data, out: Path, *, quick: bool, seed: int) -> list[str]:
     """Write crowd-accuracy.csv, crowd-rounds.csv and crowd-accuracy.png, and return the findings."""
-    seeds, train_rows, test_rows = (3, 8000, 2000) if quick else (10, None, None)
+    seeds, train_rows, test_rows = (5, 8000, 2000) if quick else (10, None, None)
     if len(data.train[1]) < DEVICES:
         raise FedworthError(f"The Crowd-FL experiment needs a training row for each of {DEVICES} devices.")
     threshold = optimal_accuracy(DEVICES, low=LOW, high=HIGH).theta
@@ -90,7 +90,8 @@ def reproduce(data: Data, out: Path, *, quick: bool, seed: int) -> list[str]:
         f"over {seeds} seeds. The threshold {threshold:.3f} admits {summary.devices.mean():.1f} "
         "on average. The paper reports 80% in about 40 rounds, against over 50 for random selection.",
         *(_finding(str(name), runs) for name, runs in summary.groupby("reading", sort=False)),
-        "Where θ sets the work, a gain is built in: the admitted devices are those that take more steps.",
+        f"Each θ is uniform from {LOW} to {HIGH}. 'By θ', a device's steps go with ln(1/θ). That is our "
+        "assumption, and it builds a gain in: the admitted devices are those that take more steps.",
     ]
 
 
@@ -123,10 +124,10 @@ def _finding(reading: str, runs: pd.DataFrame) -> str:
     incentive, random = (runs[runs.group == group].set_index("seed") for group in GROUPS)
     lead = 100 * (incentive.final_accuracy - random.final_accuracy)
     margin = stats.t.ppf(0.975, len(lead) - 1) * lead.std() / math.sqrt(len(lead))
-    verdict = "a gain" if lead.mean() > margin else "a loss" if lead.mean() < -margin else "no gain shows"
+    verdict = "a gain" if lead.mean() > margin else "a loss" if lead.mean() < -margin else "no clear gain"
     return (
-        f"With {reading}: {verdict}. Rounds to 80%: {_rounds(incentive)} with the incentive, "
-        f"{_rounds(random)} at random. Final accuracy: {incentive.final_accuracy.mean():.1%} against "
+        f"With {reading}: {verdict} in accuracy. Rounds to 80%: {_rounds(incentive)} with the "
+        f"incentive, {_rounds(random)} at random. Final accuracy: {incentive.final_accuracy.mean():.1%} against "
         f"{random.final_accuracy.mean():.1%} ({lead.mean():+z.2f} ± {margin:.2f} points, 95% interval)."
     )
 
@@ -134,7 +135,7 @@ def _finding(reading: str, runs: pd.DataFrame) -> str:
 def _rounds(runs: pd.DataFrame) -> str:
     """The median, which stands even if some seeds never get there."""
     median = runs.rounds_to_80.fillna(math.inf).median()
-    return f"a median of {median:g}" if median < math.inf else "not reached"
+    return f"a median of {median:g}" if median < math.inf else "more than were run"
 
 
 def _plot(curves: pd.DataFrame, seeds: int) -> Figure:
