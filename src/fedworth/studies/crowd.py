@@ -127,7 +127,8 @@ def _finding(reading: str, runs: pd.DataFrame) -> str:
     verdict = "a gain" if lead.mean() > margin else "a loss" if lead.mean() < -margin else "no clear gain"
     return (
         f"With {reading}: {verdict} in accuracy. Rounds to 80%: {_rounds(incentive)} with the "
-        f"incentive, {_rounds(random)} at random. Final accuracy: {incentive.final_accuracy.mean():.1%} against "
+        f"incentive, {_rounds(random)} at random. "
+        f"Final accuracy: {incentive.final_accuracy.mean():.1%} against "
         f"{random.final_accuracy.mean():.1%} ({lead.mean():+z.2f} ± {margin:.2f} points, 95% interval)."
     )
 
