@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 import fedworth
-from fedworth.cli import demo, inspect, pay, record, reproduce, simulate, value
+from fedworth.cli import crowd, demo, inspect, pay, record, reproduce, simulate, value
 from fedworth.errors import FedworthError
 
 app = typer.Typer(
@@ -27,6 +27,7 @@ for command in (
     reproduce.reproduce,
 ):
     app.command()(command)
+app.add_typer(crowd.app, name="crowd")
 
 
 def _print_version(asked: bool) -> None:
