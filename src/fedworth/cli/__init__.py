@@ -1,5 +1,6 @@
 """The command line. Commands import what they need when they run, so `--help` answers at once."""
 
+import io
 import sys
 from typing import Annotated
 
@@ -47,6 +48,9 @@ def _options(
 
 
 def main(arguments: list[str] | None = None) -> None:
+    # Not every terminal or pipe can carry every name.
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app(arguments, prog_name="fedworth")
     except FedworthError as error:

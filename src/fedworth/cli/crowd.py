@@ -1,7 +1,5 @@
 """`fedworth crowd`: what to ask of devices, what to offer them, and training with those who accept."""
 
-import io
-import sys
 from dataclasses import fields
 from pathlib import Path
 from typing import Annotated, Any
@@ -23,13 +21,6 @@ Epsilon = Annotated[float, Option(help="The global accuracy to reach.")]
 Constant = Annotated[float, Option(help="The constant in rounds = constant * ln(1/epsilon) / (1 - theta).")]
 MaxRounds = Annotated[int | None, Option(help="Ask for a theta that needs no more rounds than this.")]
 Plot = Annotated[Path | None, Option(help="Draw the server's utility in this .png, .svg or .pdf file.")]
-
-
-@app.callback()
-def _any_encoding() -> None:
-    # Not every terminal or pipe can carry a θ.
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")
 
 
 @app.command()

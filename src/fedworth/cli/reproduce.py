@@ -10,7 +10,7 @@ from fedworth.errors import choose
 if TYPE_CHECKING:
     import pandas as pd
 
-_STUDIES = {name: name for name in ("paper", "fidelity")}
+_STUDIES = {name: name for name in ("paper", "fidelity", "crowd")}
 
 
 def reproduce(
@@ -46,18 +46,19 @@ def reproduce(
             tables["paper"] = reproduction.paper(clients or [5, 10], retrain_up_to)
         if "fidelity" in chosen:
             tables["fidelity"] = reproduction.fidelity()
+        findings = reproduction.crowd() if "crowd" in chosen else []
     if json:
         rows = {
             name: table.astype(object).where(table.notna(), None).to_dict("records")
             for name, table in tables.items()
         }
-        print_json({"scaled_down": quick, **rows})
+        print_json({"scaled_down": quick, **rows, "crowd": findings})
         return
     if "paper" in tables:
         _show_paper(tables["paper"])
     if "fidelity" in tables:
         _show_fidelity(tables["fidelity"])
-    say(f"Wrote the CSV files and plots in {out}.", *[SCALED_DOWN] * quick)
+    say(*findings, f"Wrote the CSV files and plots in {out}.", *[SCALED_DOWN] * quick)
 
 
 def _show_paper(summary: "pd.DataFrame") -> None:

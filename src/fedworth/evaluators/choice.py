@@ -16,6 +16,7 @@ from fedworth.mixtures import Mixtures
 @torch.no_grad()
 def choose_evaluator(network: Network, test: TestSet, metric: MetricFactory, ends: Mixtures) -> Evaluator:
     """`ends` are the initial and the final model."""
+    network.prefer_channels_last(test.batches[0].map(lambda tensor: tensor[:4]))
     expected = torch.stack(list(plain_outputs(network, test, ends)))
     for name, outputs in zip(("initial", "final"), expected, strict=True):
         if not outputs.isfinite().all():

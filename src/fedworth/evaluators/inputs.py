@@ -39,12 +39,12 @@ class Inputs:
             return _outputs(module(**known))
         if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
             return _outputs(module(**self.named))
-        if len(self.named) == 1:
-            try:
-                return _outputs(module(*self.named.values()))
-            except (TypeError, IndexError):
-                pass  # it wants the dict itself
-        return _outputs(module(dict(self.named)))
+        try:
+            return _outputs(module(dict(self.named)))
+        except (AttributeError, TypeError):
+            if len(self.named) > 1:
+                raise
+        return _outputs(module(*self.named.values()))  # it wants the one tensor, not the dict
 
 
 def _outputs(returned: Any) -> Tensor:

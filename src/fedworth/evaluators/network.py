@@ -62,6 +62,27 @@ class Network:
             name for name, p in self.module.named_parameters() if p.requires_grad and id(p) not in recorded
         ]
 
+    def prefer_channels_last(self, sample: Inputs) -> None:
+        """Convolutions and pooling are much quicker with the channels innermost, if the model allows it."""
+        if not any(isinstance(module, nn.Conv2d) for module in self.module.modules()):
+            return
+        expected = self(sample)
+        try:
+            self._lay_out(torch.channels_last)
+            if torch.allclose(self(sample), expected, rtol=0, atol=1e-4 * float(expected.abs().max())):
+                return
+        except FedworthError:
+            pass  # `view` refuses the new layout
+        self._lay_out(torch.contiguous_format)
+
+    def _lay_out(self, layout: torch.memory_format) -> None:
+        for module in self.module.modules():
+            if isinstance(module, nn.Conv2d) and isinstance(module.weight, nn.Parameter):
+                # `to` would leave a weight with a single input channel as it is.
+                module.weight.data = torch.empty_like(module.weight, memory_format=layout).copy_(
+                    module.weight.data
+                )
+
     @torch.no_grad()
     def load(self, state: Mapping[str, Tensor]) -> None:
         for key, tensor in state.items():

@@ -12,7 +12,7 @@ from fedworth.errors import FedworthError, whole_number
 from fedworth.evaluators.network import find_device
 from fedworth.run.states import digest
 from fedworth.simulation import Data, Training
-from fedworth.studies import fidelity, paper, plots
+from fedworth.studies import crowd, fidelity, paper, plots
 from fedworth.studies.notebook import Notebook
 
 SCALED_DOWN = "Scaled down, in rows, pixels and repetitions: this shows the outputs, not the findings."
@@ -63,6 +63,9 @@ class Reproduction:
         self._write(errors, "fidelity.csv")
         plots.plot_fidelity(errors, self._notebook.folder, self._caption)
         return errors
+
+    def crowd(self) -> list[str]:
+        return crowd.reproduce(self._whole, self._notebook.folder, quick=self._quick, seed=self._seed)
 
     def _write(self, table: pd.DataFrame, name: str) -> None:
         if "shares" in table:
