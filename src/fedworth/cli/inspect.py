@@ -11,12 +11,17 @@ def inspect(run: RunFolder, json: Json = False) -> None:
 
     The status is 1 if the run is damaged or incomplete, or if its aggregates break its server rule.
     """
+    with fedworth.show_progress():
+        opened = fedworth.Run(run)
+    report(opened, json)
+
+
+def report(opened: "fedworth.Run", json: bool) -> None:
     from fedworth.cli.output import print_json
     from fedworth.run.fedavg import averaged_keys, check_fedavg
 
     refusal = None
     with fedworth.show_progress():
-        opened = fedworth.Run(run)
         try:
             check_fedavg(opened, averaged_keys(opened))
         except FedworthError as error:
@@ -49,6 +54,7 @@ def describe(run: "fedworth.Run") -> dict[str, Any]:
         "authenticated": {client: _authenticated(run, client, rounds) for client, rounds in weights.items()},
         "server": run.server.model_dump(),
         "restarts": [round_.number for round_ in run.rounds[1:] if round_.fresh_server],
+        "computed": [round_.number for round_ in run.rounds if round_.computed],
         "policy": run.policy,
         "incomplete": run.incomplete,
         "simulation": simulation.settings if simulation else None,
@@ -97,7 +103,13 @@ def _show(summary: dict[str, Any], run: "fedworth.Run") -> None:
         ),
     )
     rule = "is its round's weighted mean" if run.server.is_plain else "follows the server's rule"
-    say("Every file matches its hash." + f" Every aggregate {rule}." * summary["fedavg"])
+    computed = len(summary["computed"])
+    say("Every file matches its hash." + f" Every aggregate {rule}." * (summary["fedavg"] and not computed))
+    if computed:
+        say(
+            f"In {computed} of {len(run.rounds)} rounds the server's own model was not given, and the "
+            "weighted mean stands in for it. Nothing there checks the weights or the server's rule."
+        )
 
 
 def _range(numbers: list[float]) -> str:

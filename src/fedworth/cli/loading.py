@@ -27,6 +27,21 @@ def factory(name: str) -> Callable[[], Any]:
     return call
 
 
+def load_test_set(spec: str, label: str | None = None) -> Any:
+    """The test set in a file, or from a factory. `label` names a file's array or column of labels."""
+    from fedworth.integrations.test_sets import read_test_set
+
+    # A Windows path has a colon too, but no function's name after it.
+    is_factory = ":" in spec and all(part.isidentifier() for part in spec.rpartition(":")[2].split("."))
+    if not is_factory or Path(spec).is_file():
+        if spec.lower().endswith(".py"):
+            raise FedworthError(f"Name the function that returns the test set, as in {spec}:test_set.")
+        return read_test_set(spec, label)
+    if label is not None:
+        raise FedworthError("--label is for a test set in a file. A factory returns its own labels.")
+    return factory(spec)()
+
+
 def _import(source: str) -> Any:
     if not source.lower().endswith(".py"):
         sys.path.insert(0, str(Path.cwd()))

@@ -1,6 +1,50 @@
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+import fedworth
+from fedworth.cli.inspect import report
+from fedworth.cli.loading import factory
+from fedworth.cli.options import Json, RunFolder
 from fedworth.errors import FedworthError
 
+_SERVERS = "fedavg, fedavgm, fedadam, fedyogi or fedadagrad, with any settings: fedavgm,momentum=0.9."
 
-def record() -> None:
-    """Build a run from checkpoints that already exist."""
-    raise FedworthError("This command is not written yet.")
+
+def record(
+    listing: Annotated[
+        Path, Argument(metavar="LISTING", help="A CSV or spreadsheet of round, client, weight and file.")
+    ],
+    run: RunFolder,
+    initial: Annotated[Path | None, Option(help="The model before the first round, if not listed.")] = None,
+    model: Annotated[
+        str | None, Option(help="file.py:factory, to name arrays that are only numbered.")
+    ] = None,
+    differences: Annotated[
+        bool, Option("--differences", help="The clients' files hold updates, not whole models.")
+    ] = False,
+    server: Annotated[str, Option(help=_SERVERS)] = "fedavg",
+    policy: Annotated[str | None, Option(help="The SHA-256 of the policy agreed before training.")] = None,
+    json: Json = False,
+) -> None:
+    """Build a run from checkpoints that already exist.
+
+    They may be safetensors, .pt or .npz files, and are found from the listing's folder. A row for the
+    client "global", with no weight, is the server's model after that round. The one in the round
+    before the clients' first is the initial model.
+    """
+    from torch import nn
+
+    from fedworth.integrations import checkpoints
+
+    keys = None
+    if model:
+        if not isinstance(module := factory(model)(), nn.Module):
+            raise FedworthError(f"{model} must return a torch.nn.Module, not this {type(module).__name__}.")
+        keys = module.state_dict()
+    with fedworth.show_progress():
+        recorded = checkpoints.record(
+            listing, run, initial=initial, keys=keys, differences=differences, server=server, policy=policy
+        )
+    report(recorded, json)

@@ -19,4 +19,5 @@ class RoundHeader(Record):
     weights: list[tuple[Client, Annotated[float, Field(ge=0)]]]  # in the order of the file's slots
     authenticated: list[Client] | None = None
     fresh_server: bool = False
-    skipped: Annotated[int, Field(ge=0)] = 0
+    skipped: int = 0
+    computed: bool = False

@@ -26,8 +26,9 @@ class Round:
     weights: dict[Client, float]  # of those who took part
     authenticated: frozenset[Client] | None = None  # those who proved their identity; None if unknown
     fresh_server: bool = False  # the server began this round with no state and a count of 0
-    # Earlier rounds that the server counted although it took no step. Flower's FedAdam does.
+    # The server's count less its steps so far. Flower's FedAdam also counts rounds with no replies.
     skipped: int = 0
+    computed: bool = False  # the aggregate was worked out afterwards, so it proves nothing
 
 
 @dataclass(frozen=True)
@@ -128,7 +129,14 @@ class Run:
         with refusing(f"The header of round {number} of {self.path} is damaged", ValueError):
             header = RoundHeader.model_validate(self._open(number).header)
         proven = None if header.authenticated is None else frozenset(header.authenticated)
-        return Round(number, dict(header.weights), proven, header.fresh_server or number == 1, header.skipped)
+        return Round(
+            number,
+            dict(header.weights),
+            proven,
+            header.fresh_server or number == 1,
+            header.skipped,
+            header.computed,
+        )
 
     def _why_incomplete(self) -> str | None:
         mark = self.path / manifest.INCOMPLETE

@@ -9,7 +9,7 @@ from typing import Any, Self, SupportsFloat
 import torch
 from filelock import FileLock, Timeout
 
-from fedworth.errors import FedworthError, refusing, whole_number
+from fedworth.errors import FedworthError, refusing
 from fedworth.files import SCRATCH_PREFIX, PathLike, flush, write_atomically
 from fedworth.run import manifest
 from fedworth.run.admission import check_folder, checked_terms, checked_weights
@@ -17,7 +17,7 @@ from fedworth.run.headers import RoundHeader, RunHeader
 from fedworth.run.manifest import Manifest
 from fedworth.run.reader import Run, Simulation
 from fedworth.run.servers import ServerRule
-from fedworth.run.states import State, checked_state
+from fedworth.run.states import State, checked_state, first_difference
 from fedworth.run.tensor_files import write_tensors
 
 # Disk space held back while recording, so that a full disk can still be reported.
@@ -65,7 +65,9 @@ class Recorder:
                     self._start(state, terms, simulation)
                 for leftover in self.path.glob(f"{SCRATCH_PREFIX}*"):
                     leftover.unlink()
-                write_atomically(self.path / _SPARE, " " * _SPARE_BYTES)
+                # If the disk is full already, the first round will say so.
+                with suppress(OSError):
+                    write_atomically(self.path / _SPARE, " " * _SPARE_BYTES)
             except BaseException:
                 self.close()
                 raise
@@ -85,6 +87,7 @@ class Recorder:
         authenticated: Collection[Any] | None = None,
         fresh_server: bool = False,
         skipped: int = 0,
+        computed: bool = False,
     ) -> None:
         """Store one round. Once this returns the round is on the disk; if it raises, nothing changed.
 
@@ -93,7 +96,8 @@ class Recorder:
 
         `authenticated` lists the clients who proved their identity. `fresh_server` says that the
         server lost its momentum just before this round, as in a restart. `skipped` is how many
-        earlier rounds FedAdam's bias correction counts although they took no step.
+        earlier rounds FedAdam's bias correction counts although they took no step. `computed` says
+        that `aggregate` is not the server's own, but was worked out from `models`.
         """
         if not self._lock.is_locked:
             raise FedworthError("This recorder is closed. Open another with resume=True.")
@@ -106,7 +110,8 @@ class Recorder:
             weights=list(counted.items()),
             authenticated=None if authenticated is None else [c for c in counted if c in authenticated],
             fresh_server=bool(fresh_server) or number == 1,
-            skipped=whole_number("`skipped`", skipped, 0),
+            skipped=skipped,
+            computed=computed,
         )
         states = {
             str(slot): checked_state(models[client], f"In round {number}, client {client!r}", self._shapes)
@@ -172,14 +177,12 @@ class Recorder:
                 )
         latest = run.latest()
         given = checked_state(initial, "The model given as `initial`", run.shapes)
-        for key, tensor in given.items():
-            # The user's model holds the aggregate rounded to its own dtype.
-            if tensor.is_floating_point() and not torch.equal(tensor, latest[key].to(tensor.dtype)):
-                raise FedworthError(
-                    f"Cannot resume {self.path} after round {len(run.rounds)}: `initial` differs from the "
-                    f"last aggregate at {key!r}. Continue from fedworth.Run(path).latest(), "
-                    "or record in a new folder."
-                )
+        if key := first_difference(given, latest):
+            raise FedworthError(
+                f"Cannot resume {self.path} after round {len(run.rounds)}: the initial model differs from "
+                f"the last aggregate at {key!r}. Continue from fedworth.Run(path).latest(), "
+                "or record in a new folder."
+            )
         return latest
 
     def _commit(self, listing: Manifest) -> None:

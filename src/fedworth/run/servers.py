@@ -153,7 +153,8 @@ class FedAdam(Adaptive):
         if self.correction == "none":
             return super().move(state, count)
         mean, variance = state
-        power = torch.as_tensor(count, dtype=torch.float64) + (2 if self.correction == "flower" else 1)
+        power = torch.as_tensor(count, dtype=torch.float64).clamp(min=0)
+        power = power + (2 if self.correction == "flower" else 1)
         first, second = ((1 - beta**power).to(mean) for beta in (self.beta_1, self.beta_2))
         if self.correction == "flower":
             return super().move(state, count) * (second.sqrt() / first)

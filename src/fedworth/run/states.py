@@ -29,6 +29,14 @@ def is_finite(tensor: Tensor) -> bool:
     return all(extreme.isfinite() for extreme in tensor.aminmax())
 
 
+def first_difference(model: State, aggregate: State) -> str | None:
+    """A key at which `model` is not `aggregate` rounded to its own dtype. Counters do not count."""
+    for key, tensor in model.items():
+        if tensor.is_floating_point() and not torch.equal(tensor, aggregate[key].to(tensor.dtype)):
+            return key
+    return None
+
+
 def digest(things: Iterable[object]) -> str:
     """One SHA-256 of tensors, by their contents, and of anything else, by its repr."""
     hasher = hashlib.sha256()

@@ -1,0 +1,127 @@
+"""Building a run from checkpoints that already exist."""
+
+import tempfile
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+
+import torch
+
+from fedworth import progress
+from fedworth.errors import FedworthError, refusing
+from fedworth.files import SCRATCH_PREFIX, PathLike
+from fedworth.integrations.array_files import read_arrays
+from fedworth.integrations.arrays import masks, named, plus, without
+from fedworth.integrations.listing import ListedRound, read_listing
+from fedworth.run import Recorder, Run
+from fedworth.run.servers import ServerRule, as_rule
+from fedworth.run.states import State, checked_state
+
+
+def record(
+    listing: PathLike,
+    path: PathLike,
+    *,
+    initial: PathLike | None = None,
+    keys: Iterable[str] | None = None,
+    differences: bool = False,
+    server: ServerRule | str = "fedavg",
+    policy: str | None = None,
+) -> Run:
+    """Make the run `path` from a table of round, client, weight and file. It appears whole or not at all.
+
+    `initial` is the model before the first round, unless the table lists it. `keys` names arrays
+    that are only numbered. With `differences`, the clients' files hold updates and not models.
+    """
+    path, rule = Path(path), as_rule(server)
+    with refusing(f"Cannot record in {path}", OSError):
+        if path.exists() and any(path.iterdir()):
+            raise FedworthError(f"{path} is not empty. Choose a new or empty folder.")
+    with refusing(f"Cannot read the files that {listing} lists", OSError, RuntimeError, ValueError):
+        first, rounds = _split(read_listing(Path(listing)), initial, listing)
+    for round_ in rounds:
+        if not round_.aggregate and not rule.is_plain:
+            raise FedworthError(
+                f"Round {round_.number} lists no global model, which {rule} needs for its check."
+            )
+
+    with refusing(f"Cannot record in {path}", OSError):
+        target = path.resolve()
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=target.parent, prefix=SCRATCH_PREFIX) as scratch:
+            draft, files = Path(scratch, "run"), _Files(first, keys)
+            with Recorder(draft, files.initial, server=rule, policy=policy) as recorder:
+                _add_rounds(recorder, rounds, files, differences)
+            if target.exists():
+                target.rmdir()
+            draft.rename(target)
+    return Run(path)
+
+
+def _split(
+    rounds: list[ListedRound], initial: PathLike | None, listing: PathLike
+) -> tuple[Path, list[ListedRound]]:
+    """The initial model, and the rounds that follow it."""
+    listed = None if rounds[0].files else rounds[0].aggregate
+    if initial is not None and listed and Path(initial).resolve() != listed.resolve():
+        raise FedworthError(f"{listing} already gives the initial model as {listed}. Leave out --initial.")
+    if not any(round_.files for round_ in rounds):
+        raise FedworthError(f"{listing} lists no clients.")
+    if listed:
+        return listed, rounds[1:]
+    if initial is None:
+        raise FedworthError(
+            f"{listing} does not give the model that training began from. Add a row for the client "
+            f"'global' in round {rounds[0].number - 1}, or pass --initial."
+        )
+    return Path(initial), rounds
+
+
+class _Files:
+    """Reads checkpoints of one model."""
+
+    def __init__(self, initial: Path, keys: Iterable[str] | None) -> None:
+        self._keys = None if keys is None else list(keys)
+        state = self._named(initial)
+        self._masks = masks(state)
+        self.initial = checked_state(without(state, self._masks), f"The initial model ({initial})")
+        self._shapes = {key: tensor.shape for key, tensor in self.initial.items()}
+
+    def read(self, file: Path, owner: str) -> State:
+        return checked_state(without(self._named(file), self._masks), f"{owner} ({file})", self._shapes)
+
+    def _named(self, file: Path) -> State:
+        with refusing(f"Cannot use {file}", TypeError):
+            return named(read_arrays(file), self._keys, f"Name those of {file} with --model.")
+
+
+def _add_rounds(recorder: Recorder, rounds: list[ListedRound], files: _Files, differences: bool) -> None:
+    model = files.initial
+    with progress.task("Recording", len(rounds)) as advance:
+        for round_ in rounds:
+            where = f"In round {round_.number},"
+            if round_.files and not any(round_.weights.values()):
+                raise FedworthError(f"{where} the weights of {list(round_.files)} are all 0.")
+            models = {
+                client: files.read(file, f"{where} client {client!r}")
+                for client, file in round_.files.items()
+            }
+            if differences:
+                models = {client: plus(model, update) for client, update in models.items()}
+            if round_.aggregate:
+                aggregate = files.read(round_.aggregate, f"{where} the global model")
+            else:
+                aggregate = _mean(model, models, round_.weights)
+            recorder.add_round(models, round_.weights, aggregate, computed=not round_.aggregate)
+            model = model | aggregate
+            advance(1)
+
+
+def _mean(before: State, models: Mapping[str, State], weights: Mapping[str, float]) -> State:
+    mean, total = {}, sum(weights.values())
+    for key, old in before.items():
+        if any(key in model for model in models.values()):
+            summed = torch.zeros(old.shape, dtype=torch.float64)
+            for client in sorted(models):  # so that the order of the rows cannot change a bit
+                summed.add_(models[client].get(key, old), alpha=weights[client] / total)
+            mean[key] = summed.to(old.dtype)
+    return mean
