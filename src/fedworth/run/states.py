@@ -1,6 +1,7 @@
 """State dicts as users hand them over."""
 
 import hashlib
+import math
 import re
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any
@@ -20,13 +21,15 @@ def as_tensor(data: Any) -> Tensor:
     """A CPU tensor that shares memory with `data` where it can."""
     if isinstance(data, Tensor):
         return data.detach().cpu()
-    return torch.from_numpy(np.require(data, requirements=["C_CONTIGUOUS", "WRITEABLE"]))
+    array = np.asarray(data)
+    return torch.from_numpy(np.require(array, array.dtype.newbyteorder("="), ["C_CONTIGUOUS", "WRITEABLE"]))
 
 
 def is_finite(tensor: Tensor) -> bool:
     if not tensor.is_floating_point() or not tensor.numel():
         return True
-    return all(extreme.isfinite() for extreme in tensor.aminmax())
+    # A sum is quicker, and is finite only if every number is. But it may overflow.
+    return math.isfinite(tensor.sum().item()) or all(extreme.isfinite() for extreme in tensor.aminmax())
 
 
 def first_difference(model: State, aggregate: State) -> str | None:
