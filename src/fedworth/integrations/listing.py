@@ -42,7 +42,9 @@ def read_listing(path: Path) -> list[ListedRound]:
         if client.casefold() in _GLOBAL:
             if weight:
                 cure = "Clear the cell, or rename the client."
-                raise sheet.refusal(row, "weight", f"{client!r} marks the server's model, which has none. {cure}")
+                raise sheet.refusal(
+                    row, "weight", f"{client!r} marks the server's model, which has none. {cure}"
+                )
             if round_.aggregate:
                 raise sheet.refusal(row, "client", f"round {number} already has a global model.")
             round_.aggregate = file

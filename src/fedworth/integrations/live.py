@@ -13,6 +13,7 @@ from fedworth.integrations.arrays import masks, without
 from fedworth.run import Recorder, Run
 from fedworth.run.admission import check_folder, checked_terms
 from fedworth.run.fedavg import averaged_keys, check_fedavg
+from fedworth.run.manifest import INCOMPLETE
 from fedworth.run.servers import ServerRule
 from fedworth.run.states import State, checked_state, first_difference
 
@@ -20,6 +21,8 @@ ROBUST = "a robust rule keeps or drops updates by comparing them, so it is no we
 NOISY = "clipping and noise put things into the aggregate that no client sent"
 SECRET = "secure aggregation hides the clients' models from the server"
 RELAY = "clients train one after another or among themselves, so the server takes no mean"
+
+_open: "weakref.WeakValueDictionary[Path, LiveRecording]" = weakref.WeakValueDictionary()
 
 
 def unsupported(name: str, reason: str) -> FedworthError:
@@ -58,16 +61,20 @@ class LiveRecording:
     def begin(self, initial: State) -> None:
         self._masks = masks(initial)
         initial = without(initial, self._masks)
+        # Flower never says that training is over, so this process's last strategy may still hold the run.
+        if self._resume and (earlier := _open.get(self.path)):
+            earlier.close()
         try:
             self._recorder = Recorder(
                 self.path, initial, resume=self._resume, server=self.server, policy=self._policy
             )
         except FedworthError as error:
-            if not _is_full_disk(error):
+            # A server that restarts after its recording failed is ahead of the run, through no mistake.
+            if not _is_full_disk(error) and not (self.path / INCOMPLETE).exists():
                 raise
             self.fail(str(error))
             return
-        # Not every framework says when training is over.
+        _open[self.path] = self
         weakref.finalize(self, self._recorder.close)
         with self.guarded():
             run = Run(self.path)

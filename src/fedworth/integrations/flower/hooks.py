@@ -6,7 +6,7 @@ from typing import Any
 
 from flwr.common import parameters_to_ndarrays
 
-from fedworth.errors import FedworthError
+from fedworth.errors import FedworthError, refusing
 from fedworth.integrations.arrays import named
 from fedworth.integrations.flower.names import DECLARED, Names
 from fedworth.integrations.flower.rules import setting
@@ -43,7 +43,8 @@ class _Hooks:
 
     def sending(self, model: Any) -> None:
         if not self.recording.begun:
-            self.recording.begin(self.state(model))
+            with refusing("Cannot record this model", TypeError, ValueError):
+                self.recording.begin(self.state(model))
         elif not self.recording.failure:
             with self.recording.guarded():
                 self.recording.check_sent(self.state(model))
