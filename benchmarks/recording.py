@@ -6,6 +6,7 @@ FOLDER is on the disk to be measured. Nothing is left in it.
 """
 
 import argparse
+import hashlib
 import os
 import statistics
 import tempfile
@@ -54,8 +55,9 @@ def ratios(folder, clients, tensors, numbers, repeats):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
-    parser.add_argument("--repeats", type=int, default=11)
+    parser.add_argument("--repeats", type=int, default=21)
     options = parser.parse_args()
+    print(f"SHA-256 runs at {100 / min(seconds(hashlib.sha256, bytes(10**8)) for _ in range(3)):.0f} MB/s.")
     print(f"{'case':18} {'MB a round':>10} {'plain MB/s':>10} {'ratio':>6}  quartiles")
     for name, clients, tensors, numbers in CASES:
         with tempfile.TemporaryDirectory(dir=options.folder) as scratch:

@@ -39,7 +39,7 @@ def rows(trained, tmp_path):
 def record(cli, tmp_path):
     def call(rows, *options, header="round,client,weight,file", separator=","):
         lines = [header, *(separator.join(map(str, row)) for row in rows)]
-        (tmp_path / "listing.csv").write_text("\n".join(lines))
+        (tmp_path / "listing.csv").write_text("\n".join(lines), "utf-8")
         return cli("record", tmp_path / "listing.csv", tmp_path / "made", *options)
 
     return call
@@ -58,6 +58,12 @@ def test_a_listing_as_people_save_it(rows, record, run):
     ]
     _, out, _ = record(rows, header="Our rounds\n\nRound;Site;Num examples;Checkpoint", separator=";")
     assert Run(run).fingerprint in out
+
+
+def test_an_accent_may_be_spelled_either_way(rows, record, run, tmp_path):
+    (tmp_path / rows[1][3]).rename(tmp_path / "Zo\u00eb.safetensors")
+    rows[1][3] = "Zoe\u0308.safetensors"
+    assert Run(run).fingerprint in record(rows)[1]
 
 
 def test_a_spreadsheet(rows, cli, run, tmp_path):

@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass, field
 from itertools import pairwise
 from pathlib import Path
+from unicodedata import normalize
 
 from fedworth.errors import FedworthError
 from fedworth.sheets import Sheet, read_sheet
@@ -36,7 +37,7 @@ def read_listing(path: Path) -> list[ListedRound]:
         zip(sheet.whole_numbers("round").tolist(), sheet.text("file"), strict=True)
     ):
         round_, client, weight = rounds.setdefault(number, ListedRound(number)), clients[row], weights[row]
-        file = path.parent / Path(name.replace("\\", "/")).expanduser()
+        file = _find(path.parent, name)
         if not file.is_file():
             raise sheet.refusal(row, "file", f"there is no file {file}.")
         if client.casefold() in _GLOBAL:
@@ -49,7 +50,9 @@ def read_listing(path: Path) -> list[ListedRound]:
                 raise sheet.refusal(row, "client", f"round {number} already has a global model.")
             round_.aggregate = file
             continue
-        if (first := spellings.setdefault(" ".join(client.casefold().split()), client)) != client:
+        if (
+            first := spellings.setdefault(" ".join(normalize("NFKC", client).casefold().split()), client)
+        ) != client:
             raise sheet.refusal(
                 row, "client", f"is {client!r} the same as {first!r}? Spell one client one way."
             )
@@ -70,6 +73,15 @@ def read_listing(path: Path) -> list[ListedRound]:
                 "Every round is needed. For one with no replies, list the global model alone."
             )
     return [rounds[number] for number in sorted(rounds)]
+
+
+def _find(folder: Path, name: str) -> Path:
+    """Windows writes backslashes, and macOS spells an accented letter as two characters."""
+    name = name.replace("\\", "/")
+    files = [
+        folder / Path(each).expanduser() for each in (name, normalize("NFC", name), normalize("NFD", name))
+    ]
+    return next((file for file in files if file.is_file()), files[0])
 
 
 def _weights(sheet: Sheet) -> list[float | None]:
