@@ -1,4 +1,6 @@
 import copy
+import itertools
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -6,7 +8,7 @@ from torch import nn
 from torch.nn import functional
 
 import fedworth
-from fedworth.evaluators import choice, perceptron
+from fedworth.evaluators import choice, fused, perceptron
 from fedworth.evaluators.low_rank import factorise
 from tests import federations
 from tests.federations import CLASSES, FEATURES, TEST, shapley_by_permutations
@@ -91,6 +93,21 @@ def test_perceptrons_get_the_tuned_evaluator_and_the_same_values(tmp_path, monke
     torch.manual_seed(0)
     tuned, general = both_ways(tmp_path, monkeypatch, PERCEPTRONS[name](), TEST, game)
     assert (tuned.evaluator, general.evaluator) == ("perceptron", "general")
+    assert tuned.members == general.members
+
+
+@pytest.mark.parametrize("widths", [[16], [7, 70, 5]])
+def test_the_compiled_kernel_gives_the_same_values(tmp_path, monkeypatch, widths):
+    torch.manual_seed(0)
+    sizes = itertools.pairwise([FEATURES, *widths, CLASSES])
+    parts = [
+        part for depth, size in enumerate(sizes) for part in (nn.Linear(*size, bias=depth != 2), nn.ReLU())
+    ]
+    monkeypatch.setattr(perceptron, "COMPILED_JOB", 0)
+    monkeypatch.setattr(fused, "outputs", kernel := Mock(wraps=fused.outputs))
+    model, test = nn.Sequential(*parts[:-1], nn.LogSoftmax(1)), federations.blobs(1100, 7)
+    tuned, general = both_ways(tmp_path, monkeypatch, model, test, "or")
+    assert kernel.called
     assert tuned.members == general.members
 
 

@@ -23,6 +23,7 @@ from fedworth.run.states import State
 TOLERANCE = 2e-3
 # A job of fewer multiplications than this is quick anyway, so it is done to float32's precision.
 SMALL_JOB = 5e10
+COMPILED_JOB = 2e11  # from here on, the compiled kernel repays the time it takes to load
 _ROUNDING = 1e-6
 _SKETCH_WIDTH = 2048
 _CACHED_NUMBERS = {"cpu": 2**19, "cuda": 2**27}
@@ -38,6 +39,7 @@ class PerceptronEvaluator(Evaluator):
         self._first, self._rest = perceptron.first, perceptron.rest
         self._features = torch.cat(perceptron.features)
         self._units, self._inputs = map(int, network.tensors[self._first.weight].shape)
+        self._relu_layers = perceptron.relu_layers() or []
         self._later_keys = perceptron.tensors(start=1)
         self._coordinates: WeakKeyDictionary[Span, Tensor] = WeakKeyDictionary()
 
@@ -53,19 +55,44 @@ class PerceptronEvaluator(Evaluator):
         later = self._tensors(models, self._later_keys)
         mixing, basis = self._factorise(models)
         first = self._tensors(Mixtures(models.span, basis), self._first.tensors, origin=basis[:, 0])
+        fusable = (
+            len(self._relu_layers) > 1 and self._features.is_cpu and self._features.dtype == torch.float32
+        )
+        blocks = (
+            self._fused(first, mixing, later)
+            if mixing is not None and fusable and self._job(models) > COMPILED_JOB
+            else self._in_torch(len(models), first, mixing, later)
+        )
+        for rows, values in blocks:
+            yield Outputs(slice(0, len(models)), rows, values)
 
+    def _fused(self, first: State, mixing: Tensor, later: State) -> Iterator[tuple[slice, Tensor]]:
+        from fedworth.evaluators.fused import fused_outputs
+
+        layers = [(later[layer.weight], later.get(layer.bias or "")) for layer in self._relu_layers[1:]]
+        basis = first[self._first.weight], first.get(self._first.bias or "")
+        for rows, values in fused_outputs(self._features, basis, mixing, layers):
+            yield rows, apply_stacked(self._rest[2 * len(layers) :], values, later)
+
+    def _in_torch(
+        self, count: int, first: State, mixing: Tensor | None, later: State
+    ) -> Iterator[tuple[slice, Tensor]]:
+        rank = len(first[self._first.weight])
         cached = _CACHED_NUMBERS[self.network.device.type]
         widest = max([self._units, *(later[key].shape[1] for key in later)])
-        block_rows = max(32, _floor_power_of_two(cached // (2 * min(len(basis), 64) * self._units)))
+        block_rows = max(128, _floor_power_of_two(cached // (2 * rank * self._units)))
         block_models = max(1, cached // (widest * block_rows))
-        groups = [slice(start, start + block_models) for start in range(0, len(models), block_models)]
+        groups = [slice(start, start + block_models) for start in range(0, count, block_models)]
         weights = [{key: stack[group] for key, stack in later.items()} for group in groups]
         for rows, projected in self._project(first, block_rows):
             blocks = []
             for group, tensors in zip(groups, weights, strict=True):
                 hidden = projected[group] if mixing is None else mixing[group] @ projected
                 blocks.append(apply_stacked(self._rest, hidden.view(len(hidden), self._units, -1), tensors))
-            yield Outputs(slice(0, len(models)), rows, torch.cat(blocks))
+            yield rows, torch.cat(blocks)
+
+    def _job(self, models: Mixtures) -> int:
+        return len(models) * self.test.rows * self._units * self._inputs
 
     def _factorise(self, models: Mixtures) -> tuple[Tensor | None, Tensor]:
         """`mixing @ basis` in place of the coefficients; no mixing where that would not be quicker."""
@@ -73,11 +100,10 @@ class PerceptronEvaluator(Evaluator):
         most = min(self._inputs * len(models) // (self._inputs + len(models)) - 2, _SKETCH_WIDTH // 3)
         if most < 1:
             return None, models.coefficients
-        job = len(models) * self.test.rows * self._units * self._inputs
         factors = factorise(
             models.coefficients[:, 1:],
             self._coordinates_of(models.span)[1:-1],
-            TOLERANCE if job > SMALL_JOB else _ROUNDING,
+            TOLERANCE if self._job(models) > SMALL_JOB else _ROUNDING,
             most,
         )
         if factors is None:
@@ -89,7 +115,7 @@ class PerceptronEvaluator(Evaluator):
     def _coordinates_of(self, span: Span) -> Tensor:
         """The span's first layers, with each weight scaled by the size of the input that it meets."""
         if span not in self._coordinates:
-            sizes = (self._features.square().mean(0).sqrt().cpu(), torch.ones(()))
+            sizes = (self._features.norm(dim=0).cpu() / self.test.rows**0.5, torch.ones(()))
             scales = {
                 key: size for key, size in zip(self._first.tensors, sizes, strict=False) if key in span.shapes
             }

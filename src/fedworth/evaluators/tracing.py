@@ -68,6 +68,12 @@ class Perceptron:
     first: Linear
     rest: list[Linear | Activation]
 
+    def relu_layers(self) -> list[Linear] | None:
+        """The layers, if there is a ReLU between each two and nothing else before the last."""
+        layers = [step for step in (self.first, *self.rest) if isinstance(step, Linear)]
+        expected = [step for layer in layers[1:] for step in (RELU, layer)]
+        return layers if self.rest[: len(expected)] == expected else None
+
     def tensors(self, start: int = 0) -> list[str]:
         """The tensors of the layers from `start` on."""
         layers = [step for step in (self.first, *self.rest) if isinstance(step, Linear)]

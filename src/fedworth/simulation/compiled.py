@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from fedworth.evaluators.tracing import Linear
+from fedworth.kernels.descent import train_epoch
+from fedworth.kernels.lanes import WIDTH
 from fedworth.run.states import State
 from fedworth.simulation.datasets import Examples
-from fedworth.simulation.kernels import train_epoch
-from fedworth.simulation.lanes import WIDTH
 from fedworth.simulation.training import Job, Trainer, Training
 
 _TOGETHER = 4  # models that share a minibatch; more would push each other out of the cache

@@ -7,7 +7,7 @@ from torch import nn
 
 from fedworth.errors import FedworthError
 from fedworth.evaluators.inputs import Inputs
-from fedworth.evaluators.tracing import RELU, Linear, trace_perceptron
+from fedworth.evaluators.tracing import trace_perceptron
 from fedworth.simulation.datasets import Examples
 from fedworth.simulation.stacked import StackedTrainer
 from fedworth.simulation.training import Job, Loss, PlainTrainer, Trainer, Training
@@ -52,9 +52,9 @@ def _candidates(module: nn.Module, data: Examples, training: Training) -> Iterat
         or not all(p.requires_grad for p in parameters.values())
     ):
         return
-    layers = [step for step in (perceptron.first, *perceptron.rest) if isinstance(step, Linear) and step.bias]
+    layers = perceptron.relu_layers() or []
     if (
-        perceptron.rest == [step for layer in layers[1:] for step in (RELU, layer)]
+        len(perceptron.rest) == 2 * len(layers) - 2
         and len(set(perceptron.tensors())) == 2 * len(layers) == len(perceptron.tensors())
         and (training.optimizer, training.momentum, training.proximal) == ("sgd", 0, 0)
         and (inputs.dtype, labels.dtype, inputs.device.type) == (torch.float32, torch.int64, "cpu")

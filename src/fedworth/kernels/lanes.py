@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from llvmlite import binding, ir
-from numba import extending, types
+from numba import extending, njit, types
 from numba.core import cgutils
 from numba.cpython.unsafe import numbers
 from numba.extending import models, register_model
@@ -15,6 +15,7 @@ from numba.extending import models, register_model
 # Four rows of lanes must fit in the registers with room to spare.
 WIDTH = 64 if binding.get_host_cpu_features().get("avx512f") else 16
 _VECTOR = ir.VectorType(ir.FloatType(), WIDTH)
+compiled = njit(cache=True, nogil=True, error_model="numpy")
 # Callers leave out the first argument, which Numba's own annotation does not say.
 intrinsic: Callable[[Callable[..., Any]], Callable[..., Any]] = extending.intrinsic
 trailing_zeros: Callable[..., Any] = numbers.trailing_zeros
@@ -76,3 +77,19 @@ def nonzero_bits(_: Any, lanes: Any) -> Any:
         return builder.zext(builder.bitcast(flags, ir.IntType(WIDTH)), ir.IntType(64))
 
     return types.uint64(_LANES), emit
+
+
+@intrinsic
+def zeros(_: Any) -> Any:
+    return _LANES(), lambda *_: ir.Constant(_VECTOR, None)
+
+
+@intrinsic
+def rectify(_: Any, lanes: Any) -> Any:
+    """ReLU. NaN stays NaN."""
+
+    def emit(context: Any, builder: Any, _: Any, arguments: Any) -> Any:
+        zero = ir.Constant(_VECTOR, None)
+        return builder.select(builder.fcmp_ordered("<", arguments[0], zero), zero, arguments[0])
+
+    return _LANES(_LANES), emit

@@ -8,14 +8,12 @@ and half of all ReLU units are.
 import math
 
 import numpy as np
-from numba import njit
 from numpy.typing import NDArray
 
-from fedworth.simulation.lanes import WIDTH, add_multiple, load, nonzero_bits, store, trailing_zeros
+from fedworth.kernels.lanes import WIDTH, add_multiple, compiled, load, nonzero_bits, store, trailing_zeros
 
 Matrix = NDArray[np.float32]
 Indices = NDArray[np.int64]
-compiled = njit(cache=True, nogil=True, error_model="numpy")
 
 
 @compiled
