@@ -125,6 +125,23 @@ def test_the_general_evaluator_is_a_plain_loop(tmp_path):
     assert result.values == pytest.approx(shapley_by_permutations(lambda s: plain_or(trained, s), "abc"))
 
 
+class Convolved(nn.Module):
+    def __init__(self, flatten):
+        super().__init__()
+        self.convolution, self.head, self.flatten = nn.Conv2d(1, 4, 2), nn.Linear(48, CLASSES), flatten
+
+    def forward(self, x):
+        return self.head(self.flatten(self.convolution(x.view(-1, 1, 5, 4)).relu(), (len(x), -1)))
+
+
+@pytest.mark.parametrize("flatten", [torch.reshape, torch.Tensor.view])
+def test_convolutions_work_whether_or_not_the_model_takes_channels_last(tmp_path, flatten):
+    torch.manual_seed(0)
+    trained = federations.train(Convolved(flatten), "abc")
+    result = fedworth.value(trained.record(tmp_path / "run"), trained.model, TEST, game="or")
+    assert result.values == pytest.approx(shapley_by_permutations(lambda s: plain_or(trained, s), "abc"))
+
+
 def test_the_low_rank_shortcut_barely_moves_the_shares(tmp_path, monkeypatch):
     monkeypatch.setattr(perceptron, "SMALL_JOB", 0)
     tuned, general = both_ways(

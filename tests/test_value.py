@@ -22,9 +22,11 @@ X, Y = TEST
         (X, Y[:, None].float()),
         (X, nn.functional.one_hot(Y)),
         TensorDataset(X, Y),
+        list(zip(X, Y.tolist(), strict=True)),
+        zip(X.split(50), Y.split(50), strict=True),
         DataLoader(TensorDataset(X, Y), batch_size=7, shuffle=True),
     ],
-    ids=["arrays", "lists", "column of floats", "one-hot", "dataset", "loader"],
+    ids=["arrays", "lists", "column of floats", "one-hot", "dataset", "rows", "batches", "loader"],
 )
 def test_every_form_of_a_test_set_gives_the_same_values(trained, run, test):
     expected = fedworth.value(run, trained.model, TEST).values
@@ -55,6 +57,7 @@ def test_the_model_and_the_random_state_come_back_as_they_went_in(run):
         ({"test": (X, Y + 1)}, "label 4, but the model's classes are 0 to 3"),
         ({"test": (X * np.nan, Y)}, "non-finite inputs"),
         ({"test": (X[:, :5], Y)}, "model fails on the test set"),
+        ({"test": (X, ["cat"] * 400)}, "labels must be numbers"),
         ({"test": X}, "must be a pair"),
         ({"game": "chess"}, "no game 'chess'. Choose from: replay"),
         ({"estimator": "guess"}, "no estimator 'guess'"),
@@ -67,6 +70,12 @@ def test_the_model_and_the_random_state_come_back_as_they_went_in(run):
 def test_bad_input_is_refused_by_name(trained, run, arguments, message):
     with pytest.raises(FedworthError, match=message):
         fedworth.value(**{"run": run, "model": trained.model, "test": TEST} | arguments)
+
+
+def test_the_callers_autocast_changes_nothing(trained, run):
+    expected = fedworth.value(run, trained.model, TEST)
+    with torch.autocast("cpu"):
+        assert fedworth.value(run, trained.model, TEST) == expected
 
 
 def test_a_run_without_rounds_is_refused(trained, tmp_path):

@@ -101,6 +101,13 @@ class Sheet:
                 pass  # Going cell by cell finds the culprit.
         return np.array([self._number(cell, mark, index, column) for index, cell in enumerate(cells)])
 
+    def numbers_or_blanks(self, column: str) -> list[float | None]:
+        cells = self._cells[:, self._place(column)].tolist()
+        mark, texts = self._decimal_mark(cells), self.text(column, required=False)
+        return [
+            self._number(cell, mark, row, column) if texts[row] else None for row, cell in enumerate(cells)
+        ]
+
     def whole_numbers(self, column: str) -> NDArray[np.int64]:
         numbers = self.numbers(column)
         for index in np.flatnonzero((numbers % 1 != 0) | (abs(numbers) > 2**53))[:1].tolist():

@@ -72,15 +72,19 @@ def _read(source: Any, name: str, seed: int) -> list[tuple[Inputs, Tensor]]:
 
 
 def _batches(source: Any) -> Iterable[Any]:
-    if isinstance(source, DataLoader):
+    if isinstance(source, DataLoader | Iterator):
         return source
+    is_rows = False
+    if isinstance(source, list) and source and all(isinstance(item, tuple | Mapping) for item in source):
+        # Items with a single number for a label are rows. Others are batches.
+        parts = source[0].values() if isinstance(source[0], Mapping) else source[0][-1:]
+        is_rows = any(np.isscalar(part) or getattr(part, "ndim", 1) == 0 for part in parts)
+        if not is_rows:
+            return source
     # A Hugging Face data set is not a torch one, but serves rows in the same way.
-    if isinstance(source, Dataset) or hasattr(source, "__getitems__"):
+    if is_rows or isinstance(source, Dataset) or hasattr(source, "__getitems__"):
         return DataLoader(source, batch_size=256, collate_fn=_collate)
-    is_batches = (
-        isinstance(source, list) and source and all(isinstance(batch, tuple | Mapping) for batch in source)
-    )
-    return source if is_batches else [source]
+    return [source]
 
 
 def _collate(rows: list[Any]) -> Any:
@@ -106,6 +110,10 @@ def _checked_pair(batch: Any, name: str) -> tuple[Inputs, Tensor]:
         raise FedworthError(
             f"The {name} must be a pair (inputs, labels), a dict with labels, or a Dataset or DataLoader of "
             f"those, not this {type(batch).__name__}."
+        )
+    if not _is_numeric(batch[-1]):
+        raise FedworthError(
+            f"The {name}'s labels must be numbers. Turn the names of classes into 0, 1, 2, ..."
         )
     given, labels = list(batch[:-1]), as_tensor(batch[-1])
     if isinstance(given[0], Inputs):

@@ -15,7 +15,7 @@ from fedworth.evaluators.metrics import MetricFactory
 from fedworth.games.coalition_servers import ServerReplay
 from fedworth.games.evidence import Evidence, weigh_evidence
 from fedworth.games.history import turns
-from fedworth.games.tested import TestedGame
+from fedworth.games.tested import TestedGame, full_precision
 from fedworth.mixtures import Mixtures, RecordedSpan
 from fedworth.run import Run
 from fedworth.run.fedavg import check_fedavg
@@ -30,6 +30,7 @@ class RecordedGame(TestedGame):
 
     models_per_coalition = 1
 
+    @full_precision()
     def __init__(
         self,
         run: Run,

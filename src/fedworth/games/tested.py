@@ -1,6 +1,8 @@
 """What all games share whose utility is a model's score on a test set."""
 
 from abc import abstractmethod
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 
 import torch
 from torch import Tensor
@@ -10,6 +12,16 @@ from fedworth.estimators import Coalitions, Floats, Game
 from fedworth.evaluators import Evaluator
 from fedworth.results import Provenance
 from fedworth.run.states import digest
+
+
+@contextmanager
+def full_precision() -> Iterator[None]:
+    """Set the caller's autocast aside. It would round every score, and its cache would serve stale weights."""
+    with ExitStack() as stack:
+        for kind in ("cpu", "cuda"):
+            if torch.is_autocast_enabled(kind):
+                stack.enter_context(torch.autocast(kind, enabled=False, cache_enabled=False))
+        yield
 
 
 class TestedGame(Game):
@@ -36,6 +48,7 @@ class TestedGame(Game):
     def utilities(self, members: Tensor) -> Tensor:
         """`scores`, in tensors."""
 
+    @full_precision()
     def scores(self, coalitions: Coalitions) -> Floats:
         if coalitions.ndim != 2 or coalitions.shape[1] != len(self.clients):
             raise FedworthError(f"Coalitions must have the shape [coalitions, {len(self.clients)}].")

@@ -7,7 +7,7 @@ from pathlib import Path
 from unicodedata import normalize
 
 from fedworth.errors import FedworthError
-from fedworth.sheets import Sheet, read_sheet
+from fedworth.sheets import read_sheet
 
 _COLUMNS = {
     "round": ("server round", "round number"),
@@ -29,7 +29,7 @@ class ListedRound:
 def read_listing(path: Path) -> list[ListedRound]:
     """The rounds in order. Every file is known to exist."""
     sheet = read_sheet(path, list(_COLUMNS), _COLUMNS)
-    clients, weights = sheet.text("client"), _weights(sheet)
+    clients, weights = sheet.text("client"), sheet.numbers_or_blanks("weight")
     rounds: dict[int, ListedRound] = {}
     spellings: dict[str, str] = {}
     owners: dict[Path, str] = {}
@@ -82,12 +82,3 @@ def _find(folder: Path, name: str) -> Path:
         folder / Path(each).expanduser() for each in (name, normalize("NFC", name), normalize("NFD", name))
     ]
     return next((file for file in files if file.is_file()), files[0])
-
-
-def _weights(sheet: Sheet) -> list[float | None]:
-    """`Sheet.numbers`, but a cell may be empty."""
-    cells = sheet._cells[:, sheet._place("weight")].tolist()
-    mark, texts = sheet._decimal_mark(cells), sheet.text("weight", required=False)
-    return [
-        sheet._number(cell, mark, row, "weight") if texts[row] else None for row, cell in enumerate(cells)
-    ]

@@ -13,7 +13,7 @@ from fedworth import progress
 from fedworth.estimators import Coalitions, Recipe
 from fedworth.evaluators import Network, TestSet, choose_evaluator
 from fedworth.evaluators.metrics import MetricChoice, find_metric
-from fedworth.games.tested import TestedGame
+from fedworth.games.tested import TestedGame, full_precision
 from fedworth.mixtures import Mixtures
 from fedworth.run.states import State
 from fedworth.simulation.aggregation import Aggregator
@@ -23,6 +23,7 @@ _STACKED_NUMBERS = 2**27
 
 
 class _Retraining(TestedGame):
+    @full_precision()
     def __init__(self, federation: Federation, metric: MetricChoice = "accuracy") -> None:
         self.federation, self.clients = federation, federation.clients
         network = Network(federation.model, federation.initial, federation.device)
