@@ -1,7 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# Flower holds other libraries back, so the frameworks get an environment of their own.
+FRAMEWORKS := $(CURDIR)/.venv-frameworks/bin
 
-.PHONY: demo test lint install
+.PHONY: demo test lint test-frameworks install
 
 demo: install
 	$(BIN)/fedworth demo
@@ -14,6 +16,13 @@ lint: install
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# Against a built wheel, which must also run outside the checkout.
+test-frameworks:
+	$(PYTHON) -m venv .venv-frameworks
+	$(FRAMEWORKS)/pip install --quiet --constraint constraints.txt ".[dev,flower,nvflare,ray]"
+	cd "$$(mktemp -d)" && "$(FRAMEWORKS)/fedworth" demo
+	$(FRAMEWORKS)/pytest -m "" tests/test_flower.py tests/test_nvflare.py tests/test_deployments.py tests/test_cluster.py
 
 install: .venv/installed
 
