@@ -7,15 +7,18 @@ if TYPE_CHECKING:
     from fedworth.errors import FedworthError
     from fedworth.estimators import Game, shapley
     from fedworth.payouts import Payout, pay
+    from fedworth.policy import Policy
     from fedworth.progress import show_progress
     from fedworth.results import Result
     from fedworth.run import Recorder, Run
     from fedworth.valuation import value
+    from fedworth.verification import verify
 
 __all__ = [
     "FedworthError",
     "Game",
     "Payout",
+    "Policy",
     "Recorder",
     "Result",
     "Run",
@@ -23,6 +26,7 @@ __all__ = [
     "shapley",
     "show_progress",
     "value",
+    "verify",
 ]
 
 # Names load on first use, so that `--help` and `pay` never wait for torch.
@@ -30,6 +34,7 @@ _MODULES = {
     "FedworthError": "errors",
     "Game": "estimators",
     "Payout": "payouts",
+    "Policy": "policy",
     "Recorder": "run",
     "Result": "results",
     "Run": "run",
@@ -37,6 +42,7 @@ _MODULES = {
     "shapley": "estimators",
     "show_progress": "progress",
     "value": "valuation",
+    "verify": "verification",
 }
 
 

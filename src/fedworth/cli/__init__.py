@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 import fedworth
-from fedworth.cli import demo, inspect, pay, record, reproduce, simulate, value
+from fedworth.cli import demo, inspect, pay, record, policy, report, reproduce, simulate, value, verify
 from fedworth.errors import FedworthError
 
 app = typer.Typer(
@@ -24,6 +24,9 @@ for command in (
     inspect.inspect,
     value.value,
     pay.pay,
+    policy.policy,
+    report.report,
+    verify.verify,
     reproduce.reproduce,
 ):
     app.command()(command)
