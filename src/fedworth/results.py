@@ -1,14 +1,21 @@
 """What a valuation found."""
 
 import math
+from importlib import import_module
 from pathlib import Path
-from typing import ClassVar, Self
+from typing import TYPE_CHECKING, ClassVar, Literal, Self, cast
 
 from pydantic import Field, model_validator
 
 from fedworth.clients import Client
 from fedworth.errors import FedworthError, refusing
 from fedworth.files import Document, PathLike, Record, check_writable, write_atomically
+from fedworth.policy import VALUATION_TERMS, Policy
+from fedworth.policy.terms import content_hash
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+    from pandas import DataFrame
 
 
 class Estimate(Record):
@@ -31,6 +38,29 @@ class Member(Estimate):
     share: Estimate | None  # None if there is no gain to share
     by_class: dict[int, float]
     by_round: dict[int, float]
+
+
+class Attendance(Record):
+    """How a client id took part in the run."""
+
+    client: Client
+    member: Client  # who is paid for it
+    rounds: tuple[int, ...]
+    weight: float  # its median
+
+
+class Sign(Record):
+    """Something in a client's recorded updates that deserves a look."""
+
+    client: Client
+    kind: Literal["no-update", "echo", "copy", "weight-jump", "weight-outlier"]
+    evidence: str  # names no other client, so the client's own statement can show it
+    other: Client | None = None  # whose updates it matches
+    no_training: bool = False  # the client shows no training of its own, so paying it takes a decision
+
+    def __str__(self) -> str:
+        other = "" if self.other is None else f" The other is {self.other}."
+        return f"{self.client} {self.evidence}{other}"
 
 
 class Provenance(Record):
@@ -64,6 +94,16 @@ class Result(Document, Provenance):
     nobody: float  # U(nobody)
     everyone: float  # U(everyone)
     members: tuple[Member, ...]
+
+    library: str | None = None  # the release of fedworth
+    revision: int | None = None  # of the game's method
+    test_sha256: str | None = None
+    policy: Policy | None = None  # the one it was valued under
+    agreed_policy: str | None = None  # the hash that the run holds
+    rounds: int | None = None
+    attendance: tuple[Attendance, ...] = Field((), repr=False)
+    signs: tuple[Sign, ...] = ()
+
     # Each coalition scored, in hexadecimal: bit i, from the lowest, is member i.
     utilities: dict[str, float] = Field(repr=False)
 
@@ -71,7 +111,18 @@ class Result(Document, Provenance):
     def _names_each_client_once(self) -> Self:
         if len(self.values) != len(self.members):
             raise ValueError("a client is listed twice")
+        if not self.members:
+            raise ValueError("it lists no member")
+        if self.attendance and {entry.member for entry in self.attendance} != self.values.keys():
+            raise ValueError("its attendance and its members do not match")
+        if not {sign.client for sign in self.signs} <= {entry.client for entry in self.attendance}:
+            raise ValueError("a warning sign names a client that is not in the run")
         return self
+
+    @property
+    def sha256(self) -> str:
+        """A hash of all that the result holds, which statements quote."""
+        return content_hash(self)
 
     @property
     def values(self) -> dict[Client, float]:
@@ -111,6 +162,51 @@ class Result(Document, Provenance):
         before, after = sign * self.nobody, sign * self.everyone
         return f"{self.metric or 'the utility'} went from {before:z.4g} to {after:z.4g}"
 
+    @property
+    def sizes(self) -> dict[Client, float]:
+        """Each member's usual weight in the server's mean. Empty without a recorded run."""
+        sizes: dict[Client, float] = {}
+        for entry in self.attendance:
+            sizes[entry.member] = sizes.get(entry.member, 0) + entry.weight
+        return sizes
+
+    @property
+    def signs_by_member(self) -> dict[Client, list[Sign]]:
+        members = {entry.client: entry.member for entry in self.attendance}
+        found: dict[Client, list[Sign]] = {}
+        for sign in self.signs:
+            found.setdefault(members[sign.client], []).append(sign)
+        return found
+
+    @property
+    def policy_warning(self) -> str | None:
+        """Set if the valuation did not follow the policy that the run holds."""
+        return (self.policy or Policy()).departure_from(self.agreed_policy)
+
+    def check_valued_under(self, policy: Policy) -> None:
+        """Refuse a policy that calls for other values than these."""
+        wanted = {term: getattr(policy, term) for term in (*VALUATION_TERMS, "test_set")}
+        used = {term: getattr(self, term) for term in VALUATION_TERMS} | {"test_set": self.test_sha256}
+        if policy.estimator == "auto" and self.estimator in ("exact", "surrogate"):
+            used["estimator"] = "auto"
+        if policy.metric:
+            wanted["metric"] = policy.metric_name
+        conflicts = [
+            f"its {term} is {wanted[term]}, and the result's is {used[term]}"
+            for term in wanted
+            if wanted[term] not in (None, used[term])
+        ]
+        payees = {entry.client: entry.member for entry in self.attendance} or {c: c for c in self.values}
+        conflicts += [
+            f"its roster pays {policy.payee(client)!r} for {client!r}, and the result pays {member!r}"
+            for client, member in payees.items()
+            if str(policy.payee(client)) != str(member)
+        ]
+        if conflicts:
+            raise FedworthError(
+                f"The result was not valued under this policy: {conflicts[0]}. Value the run again with it."
+            )
+
     def check_gain(self) -> None:
         """Refuse unless the clients together gained something that can be shared."""
         if self.everyone <= self.nobody:
@@ -123,6 +219,21 @@ class Result(Document, Provenance):
                 f"The values from the estimator {self.estimator} do not sum to a gain, so there are no "
                 "shares or payouts. Use the estimator auto."
             )
+
+    def to_frame(self) -> "DataFrame":
+        """A row for each member: its value, the ends of its interval, and its share."""
+        from pandas import DataFrame, Index
+
+        rows = [(m.value, *m.interval, m.share.value if m.share else math.nan) for m in self.members]
+        return DataFrame(rows, Index(list(self.values), name="member"), ["value", "low", "high", "share"])
+
+    # The report is built on this module, so it is looked up only when a notebook asks.
+    def plot(self) -> "Figure":
+        """The values with their intervals."""
+        return cast("Figure", import_module("fedworth.report.plots").values(self))
+
+    def _repr_html_(self) -> str:
+        return str(import_module("fedworth.report.pages").notebook(self))
 
     def save(self, path: PathLike, *, overwrite: bool = False) -> None:
         with refusing(f"Cannot write {path}", OSError):

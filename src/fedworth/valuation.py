@@ -1,18 +1,31 @@
 """The one entry point: from a recorded run to its clients' values."""
 
+import hashlib
+import logging
+from collections import defaultdict
+from collections.abc import Iterator
+from importlib.metadata import version
+from statistics import median
 from typing import Any
 
 import torch
 from torch import nn
 
 from fedworth.architectures import ARCHITECTURES
-from fedworth.errors import FedworthError, choose
+from fedworth.clients import Client
+from fedworth.errors import FedworthError, as_typed, choose
 from fedworth.estimators import Estimator, Plan
+from fedworth.evaluators import TestSet
 from fedworth.evaluators.metrics import MetricChoice, find_metric
 from fedworth.files import PathLike
 from fedworth.games import GAMES
-from fedworth.results import Result
+from fedworth.games.roster import Rostered, payees
+from fedworth.games.signs import warning_signs
+from fedworth.policy import Policy, PolicyChoice, as_policy
+from fedworth.results import Attendance, Result
 from fedworth.run import Run
+
+_DEFAULTS = {"game": "replay", "estimator": "auto", "metric": "accuracy", "seed": 0}
 
 
 def value(
@@ -20,12 +33,13 @@ def value(
     model: nn.Module | None = None,
     test: Any = None,
     *,
-    game: str = "replay",
-    estimator: str | Estimator = "auto",
-    metric: MetricChoice = "accuracy",
+    policy: PolicyChoice = None,
+    game: str | None = None,
+    estimator: str | Estimator | None = None,
+    metric: MetricChoice | None = None,
     budget: int | None = None,
     precision: float | None = None,
-    seed: int = 0,
+    seed: int | None = None,
     device: str | torch.device = "auto",
     allow_incomplete: bool = False,
 ) -> Result:
@@ -34,9 +48,15 @@ def value(
     `model` is the module that was trained; it is copied, never changed. `test` is a pair
     (inputs, labels), a Dataset or a DataLoader. A simulated run brings both with it.
     `budget` is the most distinct coalitions to score, and `precision` the most of a pot that
-    sampling noise may move.
+    sampling noise may move. `policy` is a Policy or its file. What neither it nor a keyword
+    sets is game="replay", estimator="auto", metric="accuracy" and seed=0.
     """
-    game_type, metric_type = choose("game", game, GAMES), find_metric(metric)
+    given = as_policy(policy)
+    policy = given or Policy()
+    terms = _settled(
+        policy, game=game, estimator=estimator, metric=metric, budget=budget, precision=precision, seed=seed
+    )
+    game_type, metric_type = choose("game", terms.pop("game"), GAMES), find_metric(terms.pop("metric"))
     run = run if isinstance(run, Run) else Run(run)
     if not allow_incomplete:
         run.check_complete()
@@ -44,12 +64,92 @@ def value(
         raise FedworthError(
             f"The run {run.path} has no rounds with any client in them, so there is nothing to value."
         )
-    plan = Plan(len(run.clients), estimator, budget, seed, precision)
-    model, test = _with_simulation(run, model, test)
-    return plan.solve(game_type(run, model, test, metric_type, plan.seed, device))
+    members = payees(run.clients, policy)
+    plan = Plan(len(set(members.values())), **terms)
+    if warning := policy.departure_from(run.policy):
+        logging.getLogger("fedworth").warning(warning)
+
+    model, test = with_simulation(run, model, test)
+    played = game_type(run, model, test, metric_type, plan.seed, device)
+    test_sha256 = hash_rows(played.evaluator.test)
+    if policy.test_set not in (None, test_sha256):
+        raise FedworthError(
+            f"This is not the policy's test set: its hash is {test_sha256}, and the policy names "
+            f"{policy.test_set}. Use the agreed rows, in the agreed order."
+        )
+    result = plan.solve(Rostered(played, members) if policy.roster else played)
+    return result.model_copy(
+        update={
+            "library": version("fedworth"),
+            "revision": getattr(played, "revision", 1),
+            "test_sha256": test_sha256,
+            "policy": given,
+            "agreed_policy": run.policy,
+            "rounds": len(run.rounds),
+            "attendance": attendance(run, members),
+            "signs": warning_signs(played),
+            "notes": (*_notes(run, policy), *result.notes),
+        }
+    )
 
 
-def _with_simulation(run: Run, model: nn.Module | None, test: Any) -> tuple[nn.Module, Any]:
+def hash_rows(test: TestSet) -> str:
+    """A SHA-256 of the rows in their order, whatever their batches, precision and device."""
+    columns = [*zip(*test.batches, strict=True), [test.labels]]
+    whole = hashlib.sha256()
+    for parts in columns:
+        column = hashlib.sha256(f"{test.rows} x {parts[0].shape[1:].numel()}".encode())
+        for part in parts:
+            plain = part.detach().to("cpu", torch.float32 if part.is_floating_point() else torch.int64)
+            column.update(plain.contiguous().numpy().data)
+        whole.update(column.digest())
+    return whole.hexdigest()
+
+
+def attendance(run: Run, members: dict[Client, Client]) -> tuple[Attendance, ...]:
+    weights: dict[Client, dict[int, float]] = defaultdict(dict)
+    for round_ in run.rounds:
+        for client, weight in round_.weights.items():
+            weights[client][round_.number] = weight
+    return tuple(
+        Attendance(client=c, member=members[c], rounds=tuple(weights[c]), weight=median(weights[c].values()))
+        for c in run.clients
+    )
+
+
+def _settled(policy: Policy, **asked: Any) -> dict[str, Any]:
+    """Each term from the policy, or else from the caller. They may not disagree."""
+    terms = {}
+    for term, wish in asked.items():
+        agreed = getattr(policy, term)
+        if term == "metric" and ":" in (agreed or ""):
+            # Opening a policy never runs code, so the function itself comes from the caller.
+            if not callable(wish):
+                raise FedworthError(
+                    f"The policy's metric is a function. Pass it as `metric`, or with --metric {agreed}."
+                )
+            agreed, name = policy.metric_name, getattr(wish, "__name__", type(wish).__name__)
+        else:
+            name = "a function" if callable(wish) else wish.name if isinstance(wish, Estimator) else wish
+        if None not in (agreed, wish) and as_typed(name) != as_typed(agreed):
+            raise FedworthError(
+                f"The policy's {term} is {agreed}, not {name}. Leave the {term} out, or change the policy."
+            )
+        terms[term] = next((choice for choice in (wish, agreed) if choice is not None), _DEFAULTS.get(term))
+    return terms
+
+
+def _notes(run: Run, policy: Policy) -> Iterator[str]:
+    if run.incomplete:
+        yield (
+            f"The run is incomplete: recording failed after round {len(run.rounds)}, and later training "
+            "is not valued."
+        )
+    if absent := sorted(policy.roster.keys() - set(map(str, run.clients))):
+        yield f"The roster lists ids that are not in the run, and earn nothing: {', '.join(absent)}."
+
+
+def with_simulation(run: Run, model: nn.Module | None, test: Any) -> tuple[nn.Module, Any]:
     """Fill in what the caller left out from what a simulated run carries."""
     if simulation := run.simulation():
         settings = simulation.settings

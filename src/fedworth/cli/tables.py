@@ -1,25 +1,22 @@
 """Results and payouts as people and programs read them."""
 
-import math
-from collections.abc import Callable
 from typing import Any
 
 from fedworth.cli.output import print_table, say
-from fedworth.errors import FedworthError
 from fedworth.payouts import Payout
+from fedworth.report import words
 from fedworth.results import Result
 
 
 def show_result(result: Result) -> None:
     permutations = f" in {result.permutations:,} permutations" if result.permutations else ""
+    warn(result.policy_warning)
     say(
-        result.progress[0].upper()
-        + result.progress[1:]
-        + (f" on {result.test_rows:,} test rows." if result.test_rows else "."),
+        words.progress(result),
         f"Game {result.game}, estimator {result.estimator}: {result.evaluations:,} coalitions{permutations}, "
         f"{result.evaluator} evaluator on {result.device}.",
     )
-    sampled, figure = any(member.sampling for member in result.members), _figure_format(result)
+    sampled, figure = any(member.sampling for member in result.members), words.figure_format(result)
     print_table(
         ["Client", "Value", "95% interval", *["± sampling", "± test set"] * sampled, "Share"],
         (
@@ -35,49 +32,72 @@ def show_result(result: Result) -> None:
     )
     if result.pot_noise:
         say(f"Sampling noise moves at most {result.pot_noise:.2%} of a pot, 19 times in 20.")
-    say(*result.notes, *filter(None, [_why_no_shares(result)]))
+    say(*result.notes, *filter(None, [words.why_no_shares(result)]))
+    show_signs(result)
+
+
+def show_signs(result: Result) -> None:
+    say(*(f"Warning sign ({words.SIGNS[sign.kind].lower()}): {sign}" for sign in result.signs))
+
+
+def warn(policy_warning: str | None) -> None:
+    if policy_warning:
+        say("!" * 72, policy_warning, "!" * 72)
 
 
 def result_document(result: Result) -> dict[str, Any]:
-    refusal = _why_no_shares(result)
+    refusal = words.why_no_shares(result)
     return {
         "values": result.values,
         "intervals": result.intervals,
         "shares": None if refusal else result.shares,
         "share_intervals": None if refusal else result.share_intervals,
         "no_shares_because": refusal,
+        "policy_warning": result.policy_warning,
+        "result_sha256": result.sha256,
     } | result.model_dump(exclude={"utilities"})
 
 
 def show_payout(payout: Payout, result: Result) -> None:
-    values, figure = result.values, _figure_format(result)
+    values, figure, currency = result.values, words.figure_format(result), payout.policy.currency
+    ranges = {member: list(map(words.money, ends)) for member, ends in payout.ranges.items()}
+    width = max((len(high) for _, high in ranges.values()), default=0)
     rows = [
-        [client, figure(values[client]), f"{amount / payout.pot:.1%}", f"{amount:,}"]
-        for client, amount in payout.amounts.items()
+        [
+            member,
+            figure(values[member]),
+            f"{payout.part(amount):.1%}",
+            words.money(amount),
+            " to ".join(end.rjust(width) for end in ranges.get(member, [])),
+        ]
+        for member, amount in payout.amounts.items()
     ]
+    warn(payout.policy_warning)
     print_table(
-        ["Member", "Value", "Part of pot", "Amount"], [*rows, ["Total", "", "100.0%", f"{payout.pot:,}"]]
+        ["Member", "Value", "Part of pot", f"Amount, {currency}" if currency else "Amount", "95% range"],
+        [*rows, ["Total", "", "100.0%", words.money(payout.pot), ""]],
+    )
+    # The usual remark on a negative value needs no line for each member.
+    say(words.rule(payout.policy))
+    say(
+        *(
+            f"{member}: {said}"
+            for member, said in payout.remarks.items()
+            if said not in words.rule(payout.policy)
+        )
     )
 
 
 def payout_document(payout: Payout) -> dict[str, Any]:
     # As text, which a JSON reader cannot round.
     return {
-        "pot": str(payout.pot),
-        "amounts": {client: str(amount) for client, amount in payout.amounts.items()},
+        "pot": f"{payout.pot:f}",
+        "currency": payout.policy.currency,
+        "amounts": {member: f"{amount:f}" for member, amount in payout.amounts.items()},
+        "ranges": {member: [f"{end:f}" for end in ends] for member, ends in payout.ranges.items()},
+        "remarks": payout.remarks,
+        "signs": [sign.model_dump() for sign in payout.result.signs] if payout.result else [],
+        "policy_warning": payout.policy_warning,
+        "policy_sha256": payout.policy.sha256,
+        "result_sha256": payout.result_sha256,
     }
-
-
-def _figure_format(result: Result) -> Callable[[float], str]:
-    """Enough decimals for three digits of the largest value, whatever the metric's scale."""
-    largest = max(map(abs, result.values.values())) or 1
-    decimals = max(4 if largest < 1 else 0, 2 - math.floor(math.log10(largest)))
-    return lambda number: f"{number:z,.{decimals}f}"
-
-
-def _why_no_shares(result: Result) -> str | None:
-    try:
-        result.check_gain()
-    except FedworthError as refusal:
-        return str(refusal)
-    return None

@@ -1,30 +1,34 @@
+import sys
+from contextlib import redirect_stdout
+from operator import attrgetter
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
 import fedworth
-from fedworth.cli.loading import factory
-from fedworth.cli.options import Device, Json, Overwrite, RunFolder, Seed
-from fedworth.errors import choose
+from fedworth.cli.loading import _import, factory
+from fedworth.cli.options import Device, Json, Overwrite, RunFolder
+from fedworth.errors import choose, refusing
 
 if TYPE_CHECKING:
     from fedworth.estimators import Estimator
 
 _METRICS = "accuracy, balanced-accuracy, macro-f1, auroc, log-loss, r2, squared-error, or file.py:function."
+Model = Annotated[str | None, Option(help="package.module:factory or file.py:factory.")]
+Test = Annotated[str | None, Option(help="A factory of (inputs, labels), a Dataset or a DataLoader.")]
 
 
 def value(
     run: RunFolder,
-    model: Annotated[str | None, Option(help="package.module:factory or file.py:factory.")] = None,
-    test: Annotated[
-        str | None, Option(help="A factory of (inputs, labels), a Dataset or a DataLoader.")
-    ] = None,
-    game: Annotated[str, Option(help="replay, or, mr or gtg.")] = "replay",
+    model: Model = None,
+    test: Test = None,
+    policy: Annotated[Path | None, Option(help="The agreed policy, a TOML file.")] = None,
+    game: Annotated[str | None, Option(help="replay, or, mr or gtg.  [default: replay]")] = None,
     estimator: Annotated[
-        str, Option(help="auto, exact, surrogate, tmc, adjusted-tmc, group-testing or leave-one-out.")
-    ] = "auto",
-    metric: Annotated[str, Option(help=_METRICS)] = "accuracy",
+        str | None, Option(help="auto, exact, surrogate, tmc, adjusted-tmc, group-testing or leave-one-out.")
+    ] = None,
+    metric: Annotated[str | None, Option(help=f"{_METRICS}  [default: accuracy]")] = None,
     budget: Annotated[int | None, Option(help="The most coalitions to score.")] = None,
     precision: Annotated[
         float | None, Option(help="The most of a pot that sampling may move.  [default: 0.01]")
@@ -32,8 +36,11 @@ def value(
     tolerance: Annotated[
         float | None, Option(help="Where tmc and adjusted-tmc cut off.  [default: 0.01]")
     ] = None,
-    seed: Seed = 0,
+    seed: Annotated[int | None, Option(help="Fixes everything random.  [default: 0]")] = None,
     device: Device = "auto",
+    allow_incomplete: Annotated[
+        bool, Option("--allow-incomplete", help="Value the intact rounds of a run whose recording failed.")
+    ] = False,
     out: Annotated[Path | None, Option(help="Save the result in this JSON file, for `pay`.")] = None,
     overwrite: Overwrite = False,
     json: Json = False,
@@ -48,18 +55,22 @@ def value(
 
     if out:
         check_writable(out, overwrite)
+    terms = fedworth.Policy.load(policy) if policy else None
+    method: str | Estimator | None = estimator
+    if tolerance is not None:
+        method = _with_tolerance(estimator or (terms and terms.estimator) or "auto", tolerance)
     with fedworth.show_progress():
         result = fedworth.value(
             run,
-            factory(model)() if model else None,
-            factory(test)() if test else None,
+            **load_inputs(model, test, metric),
+            policy=terms,
             game=game,
-            estimator=estimator if tolerance is None else _with_tolerance(estimator, tolerance),
-            metric=metric,
+            estimator=method,
             budget=budget,
             precision=precision,
             seed=seed,
             device=device,
+            allow_incomplete=allow_incomplete,
         )
     # Shown first, so that a failure to save loses nothing.
     if json:
@@ -70,6 +81,22 @@ def value(
         result.save(out, overwrite=overwrite)
         if not json:
             say(f"Saved {out}.")
+
+
+def load_inputs(model: str | None, test: str | None, metric: str | None) -> dict[str, Any]:
+    """The model, test set and metric named on the command line, as keywords."""
+    function = None
+    if metric and ":" in metric:
+        source, _, attribute = metric.rpartition(":")
+        with refusing(f"Cannot load {metric}", Exception, SystemExit), redirect_stdout(sys.stderr):
+            function = attrgetter(attribute)(_import(source))
+            if not callable(function):
+                raise TypeError("it is not a function")
+    return {
+        "model": factory(model)() if model else None,
+        "test": factory(test)() if test else None,
+        "metric": function or metric,
+    }
 
 
 def _with_tolerance(estimator: str, tolerance: float) -> "Estimator":

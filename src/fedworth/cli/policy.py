@@ -1,0 +1,67 @@
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+import fedworth
+from fedworth.cli.options import Json, Overwrite
+from fedworth.cli.value import load_inputs
+from fedworth.errors import FedworthError, refusing
+
+
+def policy(
+    file: Annotated[Path, Argument(help="The policy, a TOML file.")] = Path("policy.toml"),
+    test: Annotated[
+        str | None, Option(help="The test set, as for `value`, or a simulated run. Its hash goes in.")
+    ] = None,
+    currency: Annotated[str | None, Option(help="A code such as EUR.")] = None,
+    check: Annotated[
+        bool, Option("--check", help="Write nothing: read the file and print its hash.")
+    ] = False,
+    overwrite: Overwrite = False,
+    json: Json = False,
+) -> None:
+    """Write a commented policy to start from, or check one."""
+    from fedworth.cli.output import print_json, say
+    from fedworth.files import check_writable, write_atomically
+    from fedworth.policy.starter import starter
+    from fedworth.report.words import rule
+
+    if not check:
+        if file.is_file() and not overwrite:
+            raise FedworthError(
+                f"{file} already exists. Read it with --check, or replace it with --overwrite."
+            )
+        check_writable(file, overwrite)
+        code = fedworth.Policy(currency=currency).currency
+        text = starter(_hash(test, 0) if test else None, code)
+        with refusing(f"Cannot write {file}", OSError):
+            write_atomically(file, text)
+    elif currency:
+        raise FedworthError("--check changes nothing. Set the currency in the file.")
+    terms = fedworth.Policy.load(file)
+    if check and test and (digest := _hash(test, terms.seed or 0)) != terms.test_set:
+        raise FedworthError(
+            f"The test set's hash is {digest}, and the policy names {terms.test_set or 'none'}."
+        )
+    if json:
+        print_json({"path": str(file), "sha256": terms.sha256} | terms.model_dump())
+    elif check:
+        say(rule(terms), f"Policy {terms.sha256}")
+    else:
+        say(f"Wrote {file}. Edit it, agree it, and get its hash from: fedworth policy {file} --check")
+
+
+def _hash(test: str, seed: int) -> str:
+    import torch
+
+    from fedworth.evaluators import TestSet
+    from fedworth.valuation import hash_rows
+
+    if not Path(test).is_dir():
+        rows = load_inputs(None, test, None)["test"]
+    elif simulation := fedworth.Run(test).simulation():
+        rows = simulation.inputs, simulation.labels
+    else:
+        raise FedworthError(f"The run {test} holds no test set: only a simulated one does.")
+    return hash_rows(TestSet(rows, torch.float32, torch.device("cpu"), seed))

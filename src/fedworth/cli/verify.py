@@ -1,0 +1,73 @@
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Argument, Option
+
+import fedworth
+from fedworth.cli.options import Device, Json
+from fedworth.cli.pay import ResultFile, load_result
+from fedworth.cli.value import Model, Test, load_inputs
+
+if TYPE_CHECKING:
+    from fedworth.verification import Verification
+
+
+def verify(
+    result: ResultFile,
+    statements: Annotated[
+        list[Path] | None, Argument(help="Members' statements, or folders of them.")
+    ] = None,
+    pot: Annotated[str | None, Option(help="Show every amount of this pot.")] = None,
+    policy: Annotated[Path | None, Option(help="The policy of the payout, if not the result's own.")] = None,
+    run: Annotated[Path | None, Option(help="The run's folder, to score every coalition again.")] = None,
+    model: Model = None,
+    test: Test = None,
+    metric: Annotated[str | None, Option(help="file.py:function, if the result used one.")] = None,
+    device: Device = "auto",
+    json: Json = False,
+) -> None:
+    """Check a result, and statements made from it.
+
+    The result alone is enough to recompute the values and every amount. The status is 1 if a figure differs.
+    """
+    from fedworth.cli.output import print_json, say
+    from fedworth.cli.tables import payout_document, show_payout, warn
+
+    loaded = load_result(result)
+    with fedworth.show_progress():
+        inputs = load_inputs(model, test, metric)
+        found = fedworth.verify(
+            loaded, statements or (), pot=pot, policy=policy, run=run, device=device, **inputs
+        )
+    if json:
+        print_json(vars(found) | {"payout": found.payout and payout_document(found.payout)})
+        return
+    if found.payout and pot is not None:
+        show_payout(found.payout, loaded)
+    else:
+        warn(found.policy_warning)
+    say(f"Result {found.result_sha256}", *_findings(found, len(loaded.members)))
+
+
+def _findings(found: "Verification", members: int) -> list[str]:
+    lines = [
+        f"Checked: the values of {members:,} members follow from the {found.coalitions:,} saved utilities."
+    ]
+    if found.payout and found.statements:
+        amounts, currency = found.payout.amounts, found.payout.policy.currency or ""
+        lines += [
+            f"Checked: the statement of {member}, for {amounts[member]:,f} of {found.payout.pot:,f}"
+            + f" {currency}".rstrip()
+            + "."
+            for member in found.statements
+        ]
+    if not found.rescored:
+        return [
+            *lines,
+            "Not checked: the utilities themselves. To rescore them, give --run and the test set.",
+        ]
+    return [
+        *lines,
+        "Checked: every coalition was rescored from the run and the test set. "
+        f"The largest difference was {found.largest_difference:.2g}.",
+    ]

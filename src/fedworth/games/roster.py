@@ -1,0 +1,34 @@
+"""Several client ids as one player."""
+
+import numpy as np
+
+from fedworth.clients import Client, in_order
+from fedworth.estimators import Coalitions, Floats, Game
+from fedworth.policy import Policy
+
+
+def payees(clients: tuple[Client, ...], policy: Policy) -> dict[Client, Client]:
+    """Who is paid for each client. A payee that bears the id of an unlisted client is that client."""
+    unlisted = {str(client): client for client in clients if str(client) not in policy.roster}
+    named = {client: policy.payee(client) for client in clients}
+    return {
+        client: unlisted.get(payee, payee) if payee != client else client for client, payee in named.items()
+    }
+
+
+class Rostered(Game):
+    """`game`, played by payees: a payee's ids join and leave together, so splitting up gains nothing."""
+
+    def __init__(self, game: Game, payees: dict[Client, Client]) -> None:
+        self._game, self.clients = game, in_order(payees.values())
+        places = {payee: place for place, payee in enumerate(self.clients)}
+        self._owners = np.array([places[payees[client]] for client in game.clients])
+        for name in ("provenance", "batch", "cost", "folds", "classes", "rounds", "NOT_FINITE"):
+            setattr(self, name, getattr(game, name))
+
+    def scores(self, coalitions: Coalitions) -> Floats:
+        return self._game.scores(np.ascontiguousarray(coalitions[:, self._owners]))
+
+    def identity(self) -> str | None:
+        identity = self._game.identity()
+        return identity and f"{identity} {self._owners.tolist()}"

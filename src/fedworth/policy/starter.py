@@ -1,0 +1,42 @@
+"""A commented policy to start from."""
+
+_STARTER = """\
+# How this federation values and pays its members. Agree it before training.
+# `fedworth policy FILE --check` prints its hash, which the recorder can store in the run.
+
+# How members are valued. A term that is left out is the operator's choice.
+game = "replay"       # replay, or, mr or gtg
+estimator = "auto"    # exact where that is cheap, and sampled otherwise
+metric = "accuracy"   # or balanced-accuracy, macro-f1, auroc, log-loss, r2, squared-error
+seed = 0
+{test_set}
+
+# How a pot is split.
+{currency}
+# decimals = 2        # of the minor unit; without this, the currency's own
+equal_part = "0%"     # this much of the pot is shared equally, and the rest by value
+floor = "0%"          # the least a member gets: a part of the pot, or an amount such as "500.00"
+cap = "100%"          # the most a member gets
+negative = "zero"     # a negative value: counts as zero, or "shift" all values up, or "refuse" to pay
+
+# If a member who shows no training of its own would be paid: "refuse", "exclude" or "pay".
+no_training = "refuse"
+
+# Who is paid for each client id. Ids with one payee count as one player. Others are their own payee.
+[roster]
+# "site-1" = "North Hospital"
+# "site-2" = "North Hospital"
+
+# Decisions on single members, usually taken after a warning sign: "pay" or "exclude".
+[rulings]
+# "site-3" = "exclude"
+"""
+
+
+def starter(test_set: str | None = None, currency: str | None = None) -> str:
+    return _STARTER.format(
+        test_set=f'test_set = "{test_set}"'
+        if test_set
+        else '# test_set = "..."    # the hash that `fedworth policy --test ...` writes here',
+        currency=f'currency = "{currency}"' if currency else '# currency = "EUR"',
+    )

@@ -1,0 +1,199 @@
+"""What a policy holds, and how it is read."""
+
+import hashlib
+import json
+import re
+import tomllib
+from collections.abc import Mapping
+from decimal import Decimal
+from difflib import get_close_matches
+from pathlib import Path
+from typing import Annotated, Any, Self
+
+from pydantic import Field, StrictInt, ValidationError, model_validator
+
+from fedworth.clients import Client
+from fedworth.errors import FedworthError, as_typed, choose, refusing
+from fedworth.files import PathLike, Record
+from fedworth.policy.money import as_money, percent, to_units, usual_decimals
+
+VALUATION_TERMS = ("game", "estimator", "metric", "seed", "budget", "precision")
+# Listed here so that a slip shows when the policy is agreed, and not after training.
+CHOICES = {
+    "game": "replay or mr gtg",
+    "estimator": "auto exact surrogate tmc adjusted-tmc group-testing leave-one-out",
+    "metric": "accuracy balanced-accuracy macro-f1 auroc log-loss r2 squared-error",
+    "negative": "zero shift refuse",
+    "no_training": "refuse exclude pay",
+}
+_MOST_BYTES = 10**7
+
+
+class Policy(Record):
+    """How members are valued and paid. A valuation term that is None is left to the operator."""
+
+    game: str | None = None
+    estimator: str | None = None
+    metric: str | None = None
+    seed: Annotated[StrictInt, Field(ge=0)] | None = None
+    budget: Annotated[StrictInt, Field(ge=1)] | None = None
+    precision: Annotated[float, Field(gt=0, lt=1)] | None = None
+    test_set: str | None = None  # its hash
+
+    # `sha256` leaves defaults out, so these can never change.
+    currency: str | None = None
+    decimals: Annotated[StrictInt, Field(ge=0, le=18)] = 2  # of the minor unit
+    equal_part: str = "0%"
+    floor: str = "0%"  # an amount, or a percentage of the pot
+    cap: str = "100%"
+    negative: str = "zero"
+    no_training: str = "refuse"
+
+    roster: dict[str, str] = Field(default_factory=dict)  # client id: payee
+    rulings: dict[str, str] = Field(default_factory=dict)  # member: pay or exclude
+
+    def __init__(self, **terms: Any) -> None:
+        try:
+            super().__init__(**_tidied(terms))
+        except ValidationError as error:
+            first = error.errors()[0]
+            raise FedworthError(
+                f"`{first['loc'][0]}` cannot be {first['input']!r}. {first['msg']}."
+            ) from error
+
+    @model_validator(mode="after")
+    def _spell_amounts_one_way(self) -> Self:
+        for term in ("floor", "cap"):
+            if not (limit := getattr(self, term)).endswith("%"):
+                units = to_units(limit, self.decimals, f"`{term}`", least=int(term == "cap"))
+                object.__setattr__(self, term, f"{as_money(units, self.decimals):f}" if units else "0%")
+        alike = self.floor.endswith("%") == self.cap.endswith("%")
+        if alike and Decimal(self.floor.rstrip("%")) > Decimal(self.cap.rstrip("%")):
+            raise FedworthError(f"The floor of {self.floor} is above the cap of {self.cap}.")
+        return self
+
+    @classmethod
+    def load(cls, path: PathLike) -> Self:
+        with refusing(f"Cannot read the policy {path}", OSError, ValueError, RecursionError):
+            if Path(path).stat().st_size > _MOST_BYTES:
+                raise ValueError("it is over 10 MB")
+            # Numbers stay as typed: 1.000 may mean a thousand.
+            terms = tomllib.loads(Path(path).read_text("utf-8-sig"), parse_float=_Typed)
+        try:
+            return cls(**terms)
+        except FedworthError as error:
+            raise FedworthError(f"{path}: {error}") from error
+
+    @property
+    def sha256(self) -> str:
+        """A hash of the terms. Comments, order and spelling do not change it."""
+        return content_hash(self)
+
+    @property
+    def metric_name(self) -> str | None:
+        """As a result gives it: `metrics.py:dice` is `dice`."""
+        return self.metric and re.split("[:.]", self.metric)[-1]
+
+    def payee(self, client: Client) -> Client:
+        return self.roster.get(str(client), client)
+
+    def departure_from(self, agreed: str | None) -> str | None:
+        """What a reader must be told if this is not the policy whose hash is `agreed`."""
+        if agreed in (None, self.sha256):
+            return None
+        if agreed == self.model_copy(update={"rulings": {}}).sha256:
+            return "Rulings to pay or exclude members were added to the agreed policy. Its other terms stand."
+        return f"THIS IS NOT THE AGREED POLICY. That has the hash {agreed}, and this one {self.sha256}."
+
+
+PolicyChoice = Policy | PathLike | None
+
+
+def as_policy(policy: PolicyChoice) -> Policy | None:
+    with refusing("A policy is a Policy or the path of a TOML file", TypeError):
+        return policy if policy is None or isinstance(policy, Policy) else Policy.load(policy)
+
+
+def content_hash(record: Record) -> str:
+    """Fields at their defaults are left out, so a release that adds one keeps every earlier hash."""
+    fields = record.model_dump(mode="json", exclude_defaults=True)
+    return hashlib.sha256(json.dumps(fields, sort_keys=True, separators=(",", ":")).encode()).hexdigest()
+
+
+class _Typed(str):
+    """A TOML number with a point."""
+
+
+def _term(key: object) -> str:
+    return as_typed(key).replace("-", "_")
+
+
+def _tidied(given: Mapping[str, Any]) -> dict[str, Any]:
+    """The terms, each in its one spelling."""
+    terms: dict[str, Any] = {}
+    for key, value in given.items():
+        if (term := _term(key)) not in Policy.model_fields:
+            near = get_close_matches(term, Policy.model_fields, 1)
+            cure = f"Did you mean `{near[0]}`?" if near else f"They are: {', '.join(Policy.model_fields)}."
+            raise FedworthError(f"`{key}` is not one of a policy's terms. {cure}")
+        if term in terms:
+            raise FedworthError(f"`{term}` is set twice.")
+        if value is not None:
+            terms[term] = _tidy(term, value)
+    terms.setdefault("decimals", usual_decimals(terms.get("currency")))
+    return terms
+
+
+def _tidy(term: str, value: Any) -> Any:
+    text = str(value).strip()
+    if term in CHOICES:
+        return text if term == "metric" and ":" in text else _one_of(f"`{term}`", value, CHOICES[term])
+    if term in ("equal_part", "floor", "cap"):
+        return _limit(term, value)
+    if term in ("roster", "rulings"):
+        return _table(term, value)
+    if term == "test_set":
+        if not re.fullmatch("[0-9a-fA-F]{64}", text):
+            raise FedworthError(f"`test_set` must be the hash that `fedworth policy` gives, not {value!r}.")
+        return text.lower()
+    if term == "currency":
+        if not isinstance(value, str) or not re.fullmatch("[A-Za-z]{2,12}", text):
+            raise FedworthError(f"`currency` must be a code in letters, such as EUR, not {value!r}.")
+        return text.upper()
+    return value
+
+
+def _one_of(kind: str, name: Any, names: str) -> str:
+    return choose(kind, name, {option: option for option in names.split()})
+
+
+def _limit(term: str, value: Any) -> str:
+    text = str(value).strip()
+    if number := percent(text):
+        return f"{number}%"
+    if term == "equal_part" and text == "0":
+        return "0%"
+    if term == "equal_part" or "%" in text:
+        raise FedworthError(f'`{term}` must be a percentage up to 100, such as "20%", not {value!r}.')
+    if type(value) is not str and re.fullmatch(r"0\.0*[1-9][0-9]*", text):
+        raise FedworthError(
+            f'`{term} = {text}` is ambiguous. Write "{float(text):.0%}" for a part of the pot, or "{text}" '
+            "in quotes for an amount."
+        )
+    return text
+
+
+def _table(term: str, table: Any) -> dict[str, str]:
+    shape = '"client id" = "payee"' if term == "roster" else '"member" = "pay" or "exclude"'
+    if not isinstance(table, Mapping):
+        raise FedworthError(f"`{term}` must be a table, [{term}], of lines such as {shape}.")
+    for key, entry in table.items():
+        # TOML gives every line below a table's heading to that table.
+        if _term(key) in Policy.model_fields:
+            raise FedworthError(f"`{key}` stands under [{term}], where it has no effect. Move it above.")
+        if not isinstance(entry, str) or not entry.strip():
+            raise FedworthError(f"Each line of [{term}] reads {shape}, with quotes, and {key!r} does not.")
+    return {
+        str(key): entry.strip() if term == "roster" else _one_of("ruling", entry, "pay exclude")
+        for key, entry in table.items()
+    }

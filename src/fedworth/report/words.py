@@ -1,0 +1,68 @@
+"""Figures and names as text. The terminal, the pages and `verify` share these."""
+
+import math
+import re
+from collections.abc import Callable
+from decimal import Decimal
+
+from fedworth.errors import FedworthError
+from fedworth.policy import Policy
+from fedworth.results import Result
+
+SIGNS = {
+    "no-update": "No real update",
+    "echo": "Echo",
+    "copy": "Copy",
+    "weight-jump": "Weight jump",
+    "weight-outlier": "Weight out of line",
+}
+# Control characters, and those that reorder the text around them.
+_UNSAFE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
+
+
+def legible(text: object) -> str:
+    return _UNSAFE.sub(lambda match: ascii(match[0])[1:-1], str(text))
+
+
+def money(amount: Decimal) -> str:
+    return f"{amount:,f}"
+
+
+def figure_format(result: Result) -> Callable[[float], str]:
+    """Enough decimals for three digits of the largest value, whatever the metric's scale."""
+    largest = max(map(abs, result.values.values())) or 1
+    decimals = max(4 if largest < 1 else 0, 2 - math.floor(math.log10(largest)))
+    return lambda number: f"{number:z,.{decimals}f}"
+
+
+def progress(result: Result) -> str:
+    rows = f" on {result.test_rows:,} test rows" if result.test_rows else ""
+    return f"{result.progress[0].upper()}{result.progress[1:]}{rows}."
+
+
+def why_no_shares(result: Result) -> str | None:
+    try:
+        result.check_gain()
+    except FedworthError as refusal:
+        return str(refusal)
+    return None
+
+
+def rule(policy: Policy) -> str:
+    """How the policy splits a pot."""
+
+    def limit(text: str) -> str:
+        return (
+            f"{text} of the pot" if "%" in text else f"{money(Decimal(text))} {policy.currency or ''}".strip()
+        )
+
+    sentences = [
+        "The pot is split in proportion to value."
+        if policy.equal_part == "0%"
+        else f"{policy.equal_part} of the pot is shared equally, and the rest in proportion to value.",
+        f"Nobody gets less than {limit(policy.floor)}, unless excluded." * (policy.floor != "0%"),
+        f"Nobody gets more than {limit(policy.cap)}." * (policy.cap != "100%"),
+        "A negative value counts as zero." * (policy.negative == "zero"),
+        "If a value is negative, all are raised until the lowest is zero." * (policy.negative == "shift"),
+    ]
+    return " ".join(filter(None, sentences))
