@@ -1,0 +1,66 @@
+"""Clients who show no training: they send zeros, noise, or earlier global steps."""
+
+import math
+from collections.abc import Iterator
+from statistics import median
+
+from fedworth.games.history import sent_rows
+from fedworth.games.recorded import RecordedGame
+from fedworth.games.signs.rests import Update, examine
+from fedworth.results import Sign
+
+# Likenesses, in multiples of what noise gives.
+_CHANCE = 4  # noise stays below this 19 times in 20, even against a single peer
+_DOUBT = 7  # above this, an update is not clearly noise
+_TELLING = 16  # if most clients stay below this, the run cannot tell training from noise
+_TRAINING = 30  # above this, a rest is training however alike the others are
+_STARK, _CROWD = 100, 12  # among this many peers, this alike, a single update can be judged
+
+
+def idlers(game: RecordedGame) -> Iterator[Sign]:
+    examined = examine(game)
+    for place, rows in sent_rows(game.turns).items():
+        client, updates = game.clients[place], examined.get(place, [])
+        echoes = _echoes(updates)
+        if echoes:
+            evidence = (
+                f"echoed earlier global steps in {len(echoes)} of its {len(rows)} rounds: those steps make "
+                f"up {median(update.echoed for update in echoes):.0%} of each update, and the rest shows no "
+                "training."
+            )
+            yield Sign(client=client, kind="echo", evidence=evidence, no_training=_is_certain(echoes))
+        elif updates and game.evidence.untrained[place]:
+            evidence = "sent only what looks like noise: no update clearly resembles anyone's training."
+            yield Sign(client=client, kind="no-update", evidence=evidence, no_training=_is_noise(updates))
+        elif unchanged := len(rows) - len(updates):
+            evidence = f"sent the global model back unchanged in {unchanged} of its {len(rows)} rounds."
+            yield Sign(client=client, kind="no-update", evidence=evidence, no_training=not updates)
+
+
+def _echoes(updates: list[Update]) -> list[Update]:
+    """Those that are echoes, if they are most of what the client sent."""
+    found, trained = [], 0
+    for update in updates:
+        is_own = update.likeness >= min(_TRAINING, math.sqrt(max(update.usual, _TELLING)))
+        is_echo = update.echoed and update.usual > _TELLING and update.likeness < _CHANCE
+        found += [update] if is_echo else []
+        trained += is_own
+        # From here on, a global step is mostly this client's own work.
+        if not is_echo and update.share > (0.5 if is_own else 0.99):
+            break
+    if len(found) <= trained or 2 * len(found) < len(updates):
+        return []
+    return found if len(found) > 2 or all(update.echoed > 0.5 for update in found) else []
+
+
+def _is_certain(echoes: list[Update]) -> bool:
+    """One honest rest can resemble nobody's by chance. Two resemble each other."""
+    first = echoes[0]
+    return len(echoes) > 1 or not first.has_rest or (first.peers >= _CROWD and first.usual_to_others > _STARK)
+
+
+def _is_noise(updates: list[Update]) -> bool:
+    """Only the first update is judged, since others react to noise and so come to resemble it."""
+    first = updates[0]
+    follows_steps = first.has_rest and first.echoed > 0.5
+    return first.to_others < _DOUBT and not follows_steps and (first.peers > 0 or len(updates) > 2)
