@@ -1,12 +1,13 @@
 """The command line. Commands import what they need when they run, so `--help` answers at once."""
 
+import io
 import sys
 from typing import Annotated
 
 import typer
 
 import fedworth
-from fedworth.cli import demo, inspect, pay, record, policy, report, reproduce, simulate, value, verify
+from fedworth.cli import crowd, demo, inspect, pay, policy, record, report, reproduce, simulate, value, verify
 from fedworth.errors import FedworthError
 
 app = typer.Typer(
@@ -30,6 +31,7 @@ for command in (
     reproduce.reproduce,
 ):
     app.command()(command)
+app.add_typer(crowd.app, name="crowd")
 
 
 def _print_version(asked: bool) -> None:
@@ -49,6 +51,9 @@ def _options(
 
 
 def main(arguments: list[str] | None = None) -> None:
+    # Not every terminal or pipe can carry every name.
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app(arguments, prog_name="fedworth")
     except FedworthError as error:

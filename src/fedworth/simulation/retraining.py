@@ -1,18 +1,22 @@
 """The games that need the clients' data: the referees of all the others."""
 
 from abc import abstractmethod
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from fedworth import progress
-from fedworth.estimators import Coalitions
+from fedworth.estimators import Coalitions, Recipe
 from fedworth.evaluators import Network, TestSet, choose_evaluator
 from fedworth.evaluators.metrics import MetricChoice, find_metric
 from fedworth.games.tested import TestedGame
 from fedworth.mixtures import Mixtures
 from fedworth.run.states import State
+from fedworth.simulation.aggregation import Aggregator
 from fedworth.simulation.federation import Federation
 
 _STACKED_NUMBERS = 2**27
@@ -24,7 +28,7 @@ class _Retraining(TestedGame):
         network = Network(federation.model, federation.initial, federation.device)
         test = TestSet(federation.test, network.dtype, network.device, federation.seed)
         self._keys = network.parameters_and_buffers(list(federation.initial))
-        self._dtype = network.dtype
+        self._dtype, self._metric = network.dtype, metric
         (tried,) = federation.train([federation.trial()], 0)
         ends = self._mixtures(
             {key: torch.cat([federation.initial[key][None], stack]) for key, stack in tried.items()}
@@ -42,7 +46,7 @@ class _Retraining(TestedGame):
         self.cost = 2 * numbers * passes
 
     @abstractmethod
-    def train_round(self, models: State, members: Coalitions, round_: int) -> None:
+    def train_round(self, server: Aggregator, members: Coalitions, round_: int) -> None:
         """Take each coalition's model through one round, in place."""
 
     def utilities(self, members: Tensor) -> Tensor:
@@ -53,21 +57,35 @@ class _Retraining(TestedGame):
             ]
         )
 
+    def recipe(self) -> Recipe:
+        return Recipe(
+            partial(_rebuild, type(self), self.federation.on("cpu"), self._metric),
+            may_use_gpu=self.federation.may_use_gpu,
+        )
+
     def models(self, members: Coalitions) -> State:
         """Each coalition's trained model, stacked."""
-        models = {key: t.expand(len(members), *t.shape).clone() for key, t in self.federation.initial.items()}
+        server = self.federation.aggregator(len(members))
         rounds = self.federation.training.rounds
         with progress.task(
             f"Training {len(members)} models ({self.federation.trainer.name})", rounds
         ) as advance:
             for round_ in range(rounds):
-                self.train_round(models, members, round_)
+                self.train_round(server, members, round_)
                 advance(1)
-        return models
+        return server.models
 
     def _mixtures(self, models: State) -> Mixtures:
-        parameters, buffers = ({key: models[key] for key in keys} for keys in self._keys)
-        return Mixtures.of(self.federation.initial, parameters, buffers, self._dtype)
+        (parameters, buffers), initial = self._keys, self.federation.initial
+        start = torch.cat([initial[key].flatten() for key in parameters]).to(self._dtype)
+        flat = torch.cat([models[key].reshape(len(models[key]), -1) for key in parameters], dim=1)
+        mixtures = Mixtures.displaced(start, flat - start, {key: initial[key].shape for key in parameters})
+        return replace(
+            mixtures,
+            buffers=Mixtures.of(initial, {key: models[key] for key in buffers}, self._dtype)
+            if buffers
+            else None,
+        )
 
 
 class Retrain(_Retraining):
@@ -75,8 +93,8 @@ class Retrain(_Retraining):
 
     name = "retrain"
 
-    def train_round(self, models: State, members: Coalitions, round_: int) -> None:
-        federation = self.federation
+    def train_round(self, server: Aggregator, members: Coalitions, round_: int) -> None:
+        federation, models = self.federation, server.models
         places = [place for place in federation.present(round_) if members[:, place].any()]
         holders = [torch.from_numpy(np.flatnonzero(members[:, place])) for place in places]
         # In the first round every coalition's member starts from the same model.
@@ -86,15 +104,9 @@ class Retrain(_Retraining):
             )
             for place, rows in zip(places, holders, strict=True)
         ]
-        sums = {key: torch.zeros_like(stack, dtype=torch.float64) for key, stack in models.items()}
-        totals = torch.zeros(len(members), dtype=torch.float64)
-        for place, rows, trained in zip(places, holders, federation.train(jobs, round_), strict=True):
-            totals[rows] += federation.sizes[place]
-            for key, stack in trained.items():
-                sums[key][rows] += stack.double() * federation.sizes[place]
-        moved = totals > 0
-        for key, stack in models.items():
-            stack[moved] = (sums[key][moved].movedim(0, -1) / totals[moved]).movedim(-1, 0).to(stack.dtype)
+        server.aggregate(
+            zip(holders, federation.sizes[places].tolist(), federation.train(jobs, round_), strict=True)
+        )
 
 
 class Pooled(_Retraining):
@@ -102,7 +114,8 @@ class Pooled(_Retraining):
 
     name = "pooled"
 
-    def train_round(self, models: State, members: Coalitions, round_: int) -> None:
+    def train_round(self, server: Aggregator, members: Coalitions, round_: int) -> None:
+        models = server.models
         jobs = [
             self.federation.job({key: stack[[row]] for key, stack in models.items()}, places.tolist(), round_)
             for row, places in enumerate(map(np.flatnonzero, members))
@@ -110,3 +123,9 @@ class Pooled(_Retraining):
         for row, trained in enumerate(self.federation.train(jobs, round_)):
             for key, stack in trained.items():
                 models[key][row] = stack[0]
+
+
+def _rebuild(
+    kind: type[_Retraining], federation: Federation, metric: MetricChoice, folder: Path, device: str
+) -> _Retraining:
+    return kind(federation.on(device), metric)
