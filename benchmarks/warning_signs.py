@@ -4,7 +4,6 @@ python benchmarks/warning_signs.py [--data mnist|digits|FOLDER] [--seeds 3]
 """
 
 import argparse
-import copy
 import itertools
 import tempfile
 from collections import Counter
@@ -32,6 +31,7 @@ HONEST = {
     "one round": (6, "perceptron", {"rounds": 1}),
     "two rounds": (3, "perceptron", {"rounds": 2}),
     "30% turnout": (20, "perceptron", {"turnout": 0.3}),
+    "late joiner": (6, "perceptron", {"rounds": 6}),
     "40 rounds": (5, "perceptron", {"rounds": 40, "epochs": 1, "rate": 0.2}),
     "linear model": (6, "linear", {"epochs": 1}),
     "50 parameters": (6, "tiny", {"epochs": 1, "rounds": 15}),
@@ -62,6 +62,8 @@ def honest(data, seeds):
             rows = min(6000, len(data.train[1]))
             training = Training(**USUAL | changes)
             made = federate(data, split, clients, build(model, data.train[0]), training, rows=rows, seed=seed)
+            if name == "late joiner":  # in the last round only
+                made.present = lambda round_: list(range(6 if round_ == 5 else 5))
             with tempfile.TemporaryDirectory() as scratch:
                 run = made.record(Path(scratch, "run"))
                 signs = signs_of(run, made.model)
@@ -75,6 +77,11 @@ def noise(like, times):
     return torch.randn_like(like) * times * like.norm() / len(like) ** 0.5
 
 
+def by_layer(step):
+    """As loud in each of the perceptron's tensors as the step is."""
+    return torch.cat([noise(part, 1) for part in step.split([len(step) - 714, 64, 640, 10])])
+
+
 # From the global steps so far, and client 0's updates so far, this round's included.
 CHEATS = {
     "zeros": lambda steps, first: 0 * first[-1],
@@ -85,6 +92,7 @@ CHEATS = {
     "echo + 10% noise": lambda steps, first: steps[-1] + noise(steps[-1], 0.1),
     "echo + 100% noise": lambda steps, first: steps[-1] + noise(steps[-1], 1),
     "echo + 300% noise": lambda steps, first: steps[-1] + noise(steps[-1], 3),
+    "echo + noise by layer": lambda steps, first: steps[-1] + by_layer(steps[-1]),
     "copy": lambda steps, first: first[-1],
     "copy + 1% noise": lambda steps, first: first[-1] + noise(first[-1], 0.01),
     "copy, a round late": lambda steps, first: first[-2] if len(first) > 1 else 0 * first[-1],
@@ -114,7 +122,7 @@ def with_cheat(made, cheat, path):
             after = sum(w * v.double() for w, v in zip(weights.values(), sent, strict=True))
             after = (after / sum(weights.values())).float()
             steps.append(after - before)
-            state = copy.deepcopy(shaped(after))
+            state = shaped(after)
             recorder.add_round(dict(zip(weights, map(shaped, sent), strict=True)), weights, state)
     return fedworth.Run(path)
 

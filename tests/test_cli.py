@@ -40,6 +40,27 @@ def test_the_demo_pays_the_free_rider_nothing_and_the_noisy_member_less(cli, tmp
         name: Decimal(amount) for name, amount in json.loads(cli("demo", "--json")[1])["amounts"].items()
     }
     assert amounts["free-rider"] == 0 < amounts["noisy"] < amounts["north"] < amounts["specialist"]
+    # A second demo leaves the first one's report alone.
+    assert cli("demo")[1].endswith(f"{tmp_path.resolve() / 'fedworth-demo-2/report.html'}\n")
+    assert cli("verify", "fedworth-demo/result.json", "fedworth-demo/statements")[0] == 0
+
+
+def test_a_metric_comes_from_a_file(cli, run, tmp_path):
+    (tmp_path / "own.py").write_text(
+        "def misses(outputs, labels):\n    return (outputs.argmax(1) != labels).double().mean()\n"
+        "misses.higher_is_better = False\n"
+    )
+    saved, metric = tmp_path / "result.json", ["--metric", f"{tmp_path / 'own.py'}:misses"]
+    own = json.loads(cli("value", run, *OWN, *metric, "--out", saved, "--json")[1])
+    assert own["values"] == pytest.approx(json.loads(cli("value", run, *OWN, "--json")[1])["values"])
+    assert "Give it with --metric" in cli("verify", saved, "--run", run, *OWN)[2]
+    assert json.loads(cli("verify", saved, "--run", run, *OWN, *metric, "--json")[1])["rescored"]
+
+
+def test_an_incomplete_run_is_valued_only_when_asked_and_says_so(cli, run):
+    (run / "incomplete.txt").write_text("the disk was full")
+    assert "--allow-incomplete" in cli("value", run, *OWN)[2]
+    assert "recording failed after round 4" in cli("value", run, *OWN, "--allow-incomplete")[1]
 
 
 def test_a_model_comes_from_a_module_or_a_file(cli, run):
@@ -59,6 +80,10 @@ def test_a_model_comes_from_a_module_or_a_file(cli, run):
         (["inspect", "{run}/nothing"], "no run at"),
         (["pay", "{run}", "--pot", "5"], "Pay from a result"),
         (["pay", "{run}/manifest.json", "--pot", "5"], "not a fedworth result"),
+        (["value", "{run}", "--policy", "{run}/none.toml"], "Cannot read the policy"),
+        (["value", "{run}", "--metric", "tests.federations:FEATURES"], "not a function"),
+        (["policy", "{run}/manifest.json", "--check"], "Cannot read the policy"),
+        (["verify", "{run}/manifest.json"], "not a fedworth result"),
         (["simulate", "{run}2", "--data", "digits", "--split", "odd"], "no split 'odd'"),
     ],
 )

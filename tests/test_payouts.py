@@ -1,13 +1,18 @@
+import csv
 import decimal
+import itertools
+import math
 from decimal import Decimal
 from fractions import Fraction
 
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import given, reject, settings
 from hypothesis import strategies as st
 
-from fedworth import FedworthError, pay
+import fedworth
+from fedworth import FedworthError, Policy, pay
+from tests.federations import TEST
 
 values = st.dictionaries(
     st.text("abc12", min_size=1, max_size=3),
@@ -82,3 +87,111 @@ def test_a_pot_must_be_a_positive_amount(pot):
 def test_values_that_cannot_be_paid(values, message):
     with pytest.raises(FedworthError, match=message):
         pay(values, 10)
+
+
+percents = st.sampled_from(["0%", "0.1%", "2.5%", "10%", "25%", "33.33%", "60%", "100%"])
+limits = percents | st.sampled_from(["1", "40", "2500"])
+terms = st.fixed_dictionaries(
+    {},
+    optional={
+        "decimals": st.sampled_from([0, 2, 3, 8]),
+        "equal_part": percents,
+        "floor": limits,
+        "cap": limits,
+        "negative": st.sampled_from(["zero", "shift"]),
+    },
+)
+any_values = st.dictionaries(
+    st.text("abc12", min_size=1, max_size=3),
+    st.floats(-1e6, 1e6) | st.integers(-2, 3),
+    min_size=1,
+    max_size=8,
+)
+
+
+@settings(max_examples=500)
+@given(any_values, st.integers(1, 10**4) | st.integers(1, 10**20), terms, st.randoms())
+def test_the_rules_hold_for_any_values_pot_and_policy(values, pot, terms, random):
+    rulings = {name: "exclude" for name in list(values)[1:] if random.random() < 0.15}
+    try:
+        policy = Policy(**terms, rulings=rulings)
+    except FedworthError:
+        reject()
+    scale = 10**policy.decimals
+    floor, cap = (
+        Fraction(limit[:-1]) * pot * scale / 100 if "%" in limit else Fraction(limit) * scale
+        for limit in (policy.floor, policy.cap)
+    )
+    floor, cap = math.floor(floor), math.ceil(cap)
+    counted = {name: Fraction(value) for name, value in values.items() if name not in rulings}
+    shift = max(0, -min(counted.values())) if policy.negative == "shift" else 0
+    claims = {name: max(0, value + shift) for name, value in counted.items()}
+    base = Fraction(policy.equal_part[:-1]) * pot * scale / 100 / len(claims)
+    most = sum(cap if claim else min(cap, max(floor, base)) for claim in claims.values())
+    if not floor * len(claims) <= pot * scale <= most:
+        with pytest.raises(FedworthError, match=r"floor|cap|nobody to pay"):
+            pay(values, pot, policy)
+        return
+
+    amounts = pay(values, pot, policy).amounts
+    units = {name: Fraction(amount) * scale for name, amount in amounts.items()}
+    assert sum(units.values()) == pot * scale
+    assert all(amount.as_tuple().exponent == -policy.decimals for amount in amounts.values())
+    assert all(units[name] == 0 for name in rulings)
+    assert all(max(floor, min(cap, base) - 1) <= units[name] <= cap for name in claims)
+    for a, b in itertools.permutations(claims, 2):
+        assert claims[a] <= claims[b] or units[a] >= units[b]
+        if floor < units[a] < cap and floor < units[b] < cap:  # one rate for all between the limits
+            assert abs((units[a] - base) * claims[b] - (units[b] - base) * claims[a]) <= claims[a] + claims[b]
+    assert pay(dict(random.sample(list(values.items()), len(values))), pot, policy).amounts == amounts
+
+
+@pytest.mark.parametrize(
+    ("terms", "expected"),
+    [
+        ({}, ["600.00", "300.00", "100.00", "0.00"]),
+        ({"equal_part": "20%"}, ["530.00", "290.00", "130.00", "50.00"]),
+        ({"cap": "40%"}, ["400.00", "400.00", "200.00", "0.00"]),
+        ({"floor": 125}, ["500.00", "250.00", "125.00", "125.00"]),
+        ({"negative": "shift"}, ["500.00", "312.50", "187.50", "0.00"]),
+        ({"rulings": {"a": "exclude"}, "currency": "jpy"}, ["0", "750", "250", "0"]),
+    ],
+)
+def test_known_splits(terms, expected):
+    amounts = pay({"a": 6, "b": 3, "c": 1, "d": -2}, 1000, Policy(**terms)).amounts
+    assert list(map(str, amounts.values())) == expected
+
+
+@pytest.mark.parametrize(
+    ("terms", "message"),
+    [
+        ({"floor": "400"}, "floor of 400.00 for each of 3 members takes 1,200.00"),
+        ({"cap": "30%"}, "cap of 30% for each of 3 members lets only 900.00"),
+        ({"cap": "40%"}, "all 2 members of positive value at its cap of 40%, 200.00 is left"),
+        ({"negative": "refuse"}, "'c' has the negative value -1"),
+        ({"rulings": {"A": "pay"}}, "ruling on 'A', which is not a member"),
+        ({"rulings": dict.fromkeys("abc", "exclude")}, "excludes every member"),
+        ({"roster": {"a": "b"}}, "roster needs a result"),
+    ],
+)
+def test_an_infeasible_policy_is_refused_naming_the_conflict(terms, message):
+    with pytest.raises(FedworthError, match=message):
+        pay({"a": 2, "b": 1, "c": -1}, 1000, Policy(**terms))
+
+
+def test_a_range_is_the_interval_of_the_share_in_money(trained, run):
+    result = fedworth.value(run, trained.model, TEST)
+    for member, ends in pay(result, 10**6).ranges.items():
+        assert list(map(float, ends)) == pytest.approx(np.array(result.share_intervals[member]) * 10**6)
+    assert {high for _, high in pay(result, 100, Policy(cap="25%")).ranges.values()} == {25}
+
+
+def test_the_csv_holds_no_formula(tmp_path):
+    names = ["=1+1", " @x", "-2", "+3", "a;=1", 'b,"c"', "医院", "<b>x</b>"]
+    pay(dict.fromkeys(names, 1), 8).save_csv(tmp_path / "pay.csv")
+    with (tmp_path / "pay.csv").open(encoding="utf-8-sig", newline="") as file:
+        rows = list(csv.DictReader(file))
+    assert [row["member"] for row in rows] == [f"'{name}" for name in names[:4]] + names[4:]
+    assert {row["amount"] for row in rows} == {"1.00"}
+    with pytest.raises(FedworthError, match="already exists"):
+        pay({"a": 1}, 8).save_csv(tmp_path / "pay.csv")

@@ -1,10 +1,26 @@
 """Several client ids as one player."""
 
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
 import numpy as np
 
 from fedworth.clients import Client, in_order
-from fedworth.estimators import Coalitions, Floats, Game
+from fedworth.estimators import Coalitions, Floats, Game, Recipe
 from fedworth.policy import Policy
+
+_INHERITED = (
+    "provenance",
+    "batch",
+    "divisible",
+    "reads_files",
+    "cost",
+    "folds",
+    "classes",
+    "rounds",
+    "NOT_FINITE",
+)
 
 
 def payees(clients: tuple[Client, ...], policy: Policy) -> dict[Client, Client]:
@@ -20,10 +36,10 @@ class Rostered(Game):
     """`game`, played by payees: a payee's ids join and leave together, so splitting up gains nothing."""
 
     def __init__(self, game: Game, payees: dict[Client, Client]) -> None:
-        self._game, self.clients = game, in_order(payees.values())
+        self._game, self._payees, self.clients = game, payees, in_order(payees.values())
         places = {payee: place for place, payee in enumerate(self.clients)}
         self._owners = np.array([places[payees[client]] for client in game.clients])
-        for name in ("provenance", "batch", "cost", "folds", "classes", "rounds", "NOT_FINITE"):
+        for name in _INHERITED:
             setattr(self, name, getattr(game, name))
 
     def scores(self, coalitions: Coalitions) -> Floats:
@@ -32,3 +48,11 @@ class Rostered(Game):
     def identity(self) -> str | None:
         identity = self._game.identity()
         return identity and f"{identity} {self._owners.tolist()}"
+
+    def recipe(self) -> Recipe:
+        recipe = self._game.recipe()
+        return replace(recipe, build=partial(_rebuild, recipe, self._payees))
+
+
+def _rebuild(recipe: Recipe, payees: dict[Client, Client], folder: Path, device: str) -> Rostered:
+    return Rostered(recipe.build(folder, device), payees)

@@ -52,7 +52,7 @@ class Policy(Record):
     roster: dict[str, str] = Field(default_factory=dict)  # client id: payee
     rulings: dict[str, str] = Field(default_factory=dict)  # member: pay or exclude
 
-    def __init__(self, **terms: Any) -> None:
+    def __init__(self, /, **terms: Any) -> None:
         try:
             super().__init__(**_tidied(terms))
         except ValidationError as error:

@@ -16,7 +16,7 @@ _STATEMENT = re.compile(r"[0-9]+-[\w-]*\.html")
 
 
 def write_report(subject: Payout | Result, folder: PathLike, *, overwrite: bool = False) -> Path:
-    """Write the report and, for a payout, its CSV and a statement for each member. Return the report's path."""
+    """Write the report and, for a payout, its CSV and the statements. Return the report's path."""
     payout, result = (subject, subject.result) if isinstance(subject, Payout) else (None, subject)
     if not isinstance(result, Result):
         raise FedworthError(

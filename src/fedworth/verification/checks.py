@@ -138,8 +138,8 @@ def _check_hashes(page: Statement, digest: str, policy: Policy) -> None:
         )
     if (quoted := page.quoted("policy hash")) != policy.sha256:
         raise FedworthError(
-            f"The statement {page.path} quotes the policy hash {quoted}, but this policy has {policy.sha256}. "
-            "Ask for the policy file that the pot was split under, and give it with --policy."
+            f"The statement {page.path} quotes the policy hash {quoted}, but this policy has "
+            f"{policy.sha256}. Ask for the file that the pot was split under, and give it with --policy."
         )
 
 

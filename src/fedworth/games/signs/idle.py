@@ -42,15 +42,15 @@ def _echoes(updates: list[Update]) -> list[Update]:
     found, trained = [], 0
     for update in updates:
         is_own = update.likeness >= min(_TRAINING, math.sqrt(max(update.usual, _TELLING)))
-        is_echo = update.echoed and update.usual > _TELLING and update.likeness < _CHANCE
+        is_echo = update.echoed and update.usual > _TELLING and not is_own
         found += [update] if is_echo else []
         trained += is_own
         # From here on, a global step is mostly this client's own work.
         if not is_echo and update.share > (0.5 if is_own else 0.99):
             break
-    if len(found) <= trained or 2 * len(found) < len(updates):
-        return []
-    return found if len(found) > 2 or all(update.echoed > 0.5 for update in found) else []
+    if len(found) < 3:  # so few must each be beyond doubt
+        found = [update for update in found if update.echoed > 0.5 and update.likeness < _CHANCE]
+    return found if len(found) > trained and 2 * len(found) >= len(updates) else []
 
 
 def _is_certain(echoes: list[Update]) -> bool:

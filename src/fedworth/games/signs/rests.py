@@ -36,10 +36,8 @@ def examine(game: RecordedGame) -> dict[int, list[Update]]:
     vectors, level = game.coordinates[:-1], game.coordinates[-1]
     steps = vectors[[turn.step for turn in game.turns]]
     models = vectors[0] + steps.cumsum(0) - steps
-    # A sketch has chance likenesses of its own.
-    sketched = len(game.coordinates) != vectors.shape[1] < game.span.parameters
-    dimensions = 1 / (1 / max(1, game.span.parameters) + sketched / max(1, vectors.shape[1]))
-    window = min(_STEPS, int(dimensions / 8))
+    dimensions = max(1, game.span.dimensions)
+    window = min(_STEPS, dimensions // 8)
 
     examined: dict[int, list[Update]] = defaultdict(list)
     latest = torch.full((len(game.clients),), -1)  # the row of each client's last update
