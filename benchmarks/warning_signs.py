@@ -1,11 +1,12 @@
 """How often each warning sign fires on honest runs, and how often cheats are caught.
 
-python benchmarks/warning_signs.py [--data mnist|digits|FOLDER] [--seeds 3]
+python benchmarks/warning_signs.py [--data mnist|digits|FOLDER] [--seeds 3] [--cost]
 """
 
 import argparse
 import itertools
 import tempfile
+import time
 from collections import Counter
 from pathlib import Path
 
@@ -17,7 +18,7 @@ from fedworth.evaluators.metrics import find_metric
 from fedworth.games import GAMES
 from fedworth.games.signs import warning_signs
 from fedworth.simulation import Training, federate, load_data
-from fedworth.valuation import with_simulation
+from fedworth.valuation import hash_rows, with_simulation
 
 KINDS = ["no-update", "echo", "copy", "weight-jump", "weight-outlier"]
 SPLITS = ["iid", "size-skew", "label-noise", "dirichlet-0.1", "shards"]
@@ -148,11 +149,37 @@ def cheats(data, seeds):
         )
 
 
+def cost(data):
+    """CPU time, as a part of the whole `value` call. Under `or`, the signs also pay for the inner products."""
+    print(f"\n{'Cost':34}{'game':>8}{'signs':>8}{'test hash':>11}")
+    for clients, rounds, turnout, budget in [(10, 10, 1, None), (100, 100, 0.2, 600), (1000, 10, 0.2, 4100)]:
+        training = Training(rounds, 1, 32, 0.05, turnout=turnout)
+        with tempfile.TemporaryDirectory() as scratch:
+            made = federate(data, "iid", clients, training=training, rows=min(10_000, len(data.train[1])))
+            run = made.record(Path(scratch, "run"))
+            for name in ["replay", "or"] if clients == 10 else ["or"]:
+                whole = seconds(fedworth.value, run, game=name, budget=budget)
+                game = GAMES[name](run, *with_simulation(run, None, None), find_metric("accuracy"), 0, "cpu")
+                signs, hashing = seconds(warning_signs, game), seconds(hash_rows, game.evaluator.test)
+                label = f"{clients} clients, {rounds} rounds, {turnout:.0%}"
+                print(f"{label:34}{name:>8}{signs / whole:>8.0%}{hashing / whole:>11.0%}", flush=True)
+
+
+def seconds(function, *arguments, **keywords):
+    start = time.process_time()
+    function(*arguments, **keywords)
+    return time.process_time() - start
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--data", default="digits")
     parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--cost", action="store_true", help="time the signs instead")
     arguments = parser.parse_args()
     loaded = load_data(arguments.data)
-    honest(loaded, arguments.seeds)
-    cheats(loaded, arguments.seeds)
+    if arguments.cost:
+        cost(loaded)
+    else:
+        honest(loaded, arguments.seeds)
+        cheats(loaded, arguments.seeds)

@@ -47,7 +47,7 @@ def opened(browser, path, width):
     cut = "[...document.querySelectorAll('table')].filter(t => t.offsetWidth > t.parentNode.clientWidth + 1)"
     assert set(page.evaluate(cut + ".map(t => t.id)")) <= {"classes"}
     smallest = """Math.min(...[...document.querySelectorAll('p, td, th, small, code, text')].map(
-        e => parseFloat(getComputedStyle(e).fontSize) * (e.getScreenCTM ? e.getScreenCTM().a : 1)))"""
+        e => parseFloat(getComputedStyle(e).fontSize) * (e.ownerSVGElement?.getScreenCTM().a ?? 1)))"""
     assert page.evaluate(smallest) >= 10
     return page
 

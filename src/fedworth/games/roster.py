@@ -25,7 +25,9 @@ _INHERITED = (
 
 def payees(clients: tuple[Client, ...], policy: Policy) -> dict[Client, Client]:
     """Who is paid for each client. A payee that bears the id of an unlisted client is that client."""
-    unlisted = {str(client): client for client in clients if str(client) not in policy.roster}
+    unlisted: dict[Client, Client] = {
+        str(client): client for client in clients if str(client) not in policy.roster
+    }
     named = {client: policy.payee(client) for client in clients}
     return {
         client: unlisted.get(payee, payee) if payee != client else client for client, payee in named.items()

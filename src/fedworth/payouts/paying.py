@@ -67,13 +67,12 @@ def pay(values: Result | Mapping[Any, SupportsFloat], pot: Amount, policy: Polic
             as_money(min(ends), policy.decimals),
             as_money(min(units, max(ends)), policy.decimals),
         )
-    agreed = result and (result.agreed_policy or (result.policy and result.policy.sha256))
     return Payout(
         pot=as_money(units, policy.decimals),
         amounts={member: as_money(count, policy.decimals) for member, count in paid.items()},
         ranges=ranges,
         remarks={member: " ".join(filter(None, said)) for member, said in remarks.items() if any(said)},
-        policy_warning=policy.departure_from(agreed),
+        policy_warning=policy.departure_from(_agreed(result)) if result else None,
         policy=policy,
         result=result,
     )
@@ -163,6 +162,11 @@ def _refuse_undecided(idle: Mapping[Client, list[Sign]], paid: Mapping[Client, i
             f"of its own: {' '.join(map(str, signs))}{others} Decide in the policy: under [rulings], write "
             f'"{member}" = "exclude" or "pay". `fedworth policy` writes one to start from.'
         )
+
+
+def _agreed(result: Result) -> str | None:
+    """The hash of the policy that the run holds or, failing that, the one it was valued under."""
+    return result.agreed_policy or (result.policy.sha256 if result.policy else None)
 
 
 def _margins(result: Result) -> dict[Client, Fraction]:

@@ -22,7 +22,7 @@ class Tariff:
     cap: int
 
     def due(self, claim: Fraction) -> Fraction:
-        return Fraction(min(self.cap, max(self.floor, self.base + self.rate * claim)))
+        return min(Fraction(self.cap), max(Fraction(self.floor), self.base + self.rate * claim))
 
 
 def find_tariff(claims: list[Fraction], pot: int, policy: Policy) -> Tariff:
@@ -57,7 +57,7 @@ def find_tariff(claims: list[Fraction], pot: int, policy: Policy) -> Tariff:
     # The total is linear between the rates at which someone leaves the floor or meets the cap.
     bends = {(limit - flat.base) / claim for claim in claims if claim for limit in (floor, cap)}
     rates = [Fraction(), *sorted(rate for rate in bends if rate > 0)]
-    place = bisect_left(rates, pot, key=total)
+    place = bisect_left(rates, Fraction(pot), key=total)
     if place == len(rates):
         if not any(claims):
             raise FedworthError("No member has a positive value, so there is nobody to pay.")

@@ -2,6 +2,7 @@
 
 import io
 import re
+import unicodedata
 import warnings
 from collections import Counter, defaultdict
 from functools import cache
@@ -114,8 +115,8 @@ def _canvas(name: str, height: float) -> tuple[Plot, Axes]:
 
 def _shortened(name: str) -> str:
     """Both ends are kept, since long names often differ only in the last letters."""
-    half = _LONGEST_NAME // 2
-    return name if len(name) <= _LONGEST_NAME else f"{name[: half - 1]}…{name[-half:]}"
+    half = _LONGEST_NAME // (4 if "W" in map(unicodedata.east_asian_width, name) else 2)
+    return name if len(name) <= 2 * half else f"{name[: half - 1]}…{name[-half:]}"
 
 
 @cache

@@ -86,7 +86,7 @@ def verify(
 
 
 def _read(statements: PathLike | Iterable[PathLike]) -> list[Statement]:
-    pages = []
+    pages: list[Statement] = []
     for path in map(Path, [statements] if isinstance(statements, str | os.PathLike) else statements):
         files = sorted(path.glob("*.html")) if path.is_dir() else [path]
         if not files:

@@ -11,7 +11,7 @@ from fedworth.results import Sign
 
 # Likenesses, in multiples of what noise gives.
 _CHANCE = 4  # noise stays below this 19 times in 20, even against a single peer
-_DOUBT = 7  # above this, an update is not clearly noise
+_DOUBT = 6  # above this, an update is not clearly noise
 _TELLING = 16  # if most clients stay below this, the run cannot tell training from noise
 _TRAINING = 30  # above this, a rest is training however alike the others are
 _STARK, _CROWD = 100, 12  # among this many peers, this alike, a single update can be judged
@@ -46,7 +46,8 @@ def _echoes(updates: list[Update]) -> list[Update]:
         found += [update] if is_echo else []
         trained += is_own
         # From here on, a global step is mostly this client's own work.
-        if not is_echo and update.share > (0.5 if is_own else 0.99):
+        alone = update.share == 1 and update.has_rest and (not is_echo or update is updates[0])
+        if alone or (is_own and update.share > 0.5):
             break
     if len(found) < 3:  # so few must each be beyond doubt
         found = [update for update in found if update.echoed > 0.5 and update.likeness < _CHANCE]
@@ -60,7 +61,9 @@ def _is_certain(echoes: list[Update]) -> bool:
 
 
 def _is_noise(updates: list[Update]) -> bool:
-    """Only the first update is judged, since others react to noise and so come to resemble it."""
-    first = updates[0]
-    follows_steps = first.has_rest and first.echoed > 0.5
-    return first.to_others < _DOUBT and not follows_steps and (first.peers > 0 or len(updates) > 2)
+    """Judged by the first update that has peers, since others react to noise and come to resemble it."""
+    first = next((update for update in updates if update.peers), None)
+    if first is None:
+        return False
+    follows_steps = first.echoed > 0.5 and (first.has_rest or first is not updates[0])
+    return first.to_others < _DOUBT and not follows_steps

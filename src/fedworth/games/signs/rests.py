@@ -69,7 +69,7 @@ def examine(game: RecordedGame) -> dict[int, list[Update]]:
             recent = torch.cat([recent, likeness], 1)[:, -max(8, len(rows)) :]
             usual = recent.quantile(0.75, dim=1, interpolation="higher").tolist()
         shares = turn.weights[moved] / turn.weights.sum()
-        others = len(owners.unique()) - torch.isin(clients, owners).long()
+        others = (len(owners.unique()) - torch.isin(clients, owners).long()) * comparable.any(1)
         columns = clients, shares, echoed, rests.any(1), others, *likeness
         for client, share, *own in zip(*(column.tolist() for column in columns), strict=True):
             examined[client].append(Update._make([*own, *usual, share]))

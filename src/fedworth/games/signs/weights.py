@@ -15,7 +15,9 @@ _OUT_OF_LINE = 10  # times the median of the others
 
 
 def odd_weights(turns: list[Turn], clients: tuple[Client, ...]) -> Iterator[Sign]:
-    rounds = {t.number: dict(zip(t.clients.tolist(), t.weights.tolist(), strict=True)) for t in turns}
+    rounds: dict[int, dict[int, float]] = {
+        t.number: dict(zip(t.clients.tolist(), t.weights.tolist(), strict=True)) for t in turns
+    }
     weights: dict[int, dict[int, float]] = defaultdict(dict)
     for number, present in rounds.items():
         for client, weight in present.items():
