@@ -135,7 +135,7 @@ def cheats(data, seeds):
         for split, rate, seed in itertools.product(["iid", "dirichlet-0.1"], [0.05, 1e-3], range(seeds)):
             training, rows = Training(**USUAL | {"rate": rate}), min(6000, len(data.train[1]))
             made = federate(data, split, 5, "perceptron", training, rows=rows, seed=seed)
-            torch.manual_seed(seed)
+            torch.manual_seed(1000 + seed)  # not the stream that drew the initial model
             with tempfile.TemporaryDirectory() as scratch:
                 signs = signs_of(with_cheat(made, cheat, Path(scratch, "run")), made.model, made.test)
             refusable = {sign.client for sign in signs if sign.no_training}

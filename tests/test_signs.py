@@ -152,3 +152,13 @@ def test_honest_runs_are_never_refused(tmp_path, split, training):
 def test_an_honest_late_joiner_is_not_refused(tmp_path):
     trained = federations.train(federations.perceptron(), present=lambda c, round_: c != "d" or round_ == 3)
     assert not fedworth.value(trained.record(tmp_path / "run"), trained.model, TEST).signs
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_a_sender_of_noise_is_known_for_one(tmp_path, seed):
+    generator = torch.Generator().manual_seed(100 + seed)
+
+    def send(state):
+        return {key: t + 0.02 * torch.randn(t.shape, generator=generator) for key, t in state.items()}
+
+    assert found(valued(tmp_path, send, game="or")) == [("z", "no-update", True)]

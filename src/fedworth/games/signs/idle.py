@@ -14,6 +14,7 @@ _CHANCE = 4  # noise stays below this 19 times in 20, even against a single peer
 _DOUBT = 6  # above this, an update is not clearly noise
 _TELLING = 16  # if most clients stay below this, the run cannot tell training from noise
 _TRAINING = 30  # above this, a rest is training however alike the others are
+_ROOMY = 256  # in fewer parameters than this, training and noise look too much alike
 _STARK, _CROWD = 100, 12  # among this many peers, this alike, a single update can be judged
 
 
@@ -21,7 +22,7 @@ def idlers(game: RecordedGame) -> Iterator[Sign]:
     examined = examine(game)
     for place, rows in sent_rows(game.turns).items():
         client, updates = game.clients[place], examined.get(place, [])
-        echoes = _echoes(updates)
+        echoes = _echoes(updates, game.span.dimensions >= _ROOMY)
         if echoes:
             evidence = (
                 f"echoed earlier global steps in {len(echoes)} of its {len(rows)} rounds: those steps make "
@@ -37,12 +38,13 @@ def idlers(game: RecordedGame) -> Iterator[Sign]:
             yield Sign(client=client, kind="no-update", evidence=evidence, no_training=not updates)
 
 
-def _echoes(updates: list[Update]) -> list[Update]:
+def _echoes(updates: list[Update], noise_shows: bool) -> list[Update]:
     """Those that are echoes, if they are most of what the client sent."""
     found, trained = [], 0
     for update in updates:
         is_own = update.likeness >= min(_TRAINING, math.sqrt(max(update.usual, _TELLING)))
         is_echo = update.echoed and update.usual > _TELLING and not is_own
+        is_echo = is_echo and (noise_shows or not update.has_rest)
         found += [update] if is_echo else []
         trained += is_own
         # From here on, a global step is mostly this client's own work.

@@ -35,7 +35,8 @@ def examine(game: RecordedGame) -> dict[int, list[Update]]:
     """Each client's updates, but for those that are zero."""
     vectors, level = game.coordinates[:-1], game.coordinates[-1]
     steps = vectors[[turn.step for turn in game.turns]]
-    models = vectors[0] + steps.cumsum(0) - steps
+    # Exactly zero at first: rounding, once made a unit vector, would pass for a direction.
+    travelled = torch.cat([torch.zeros_like(steps[:1]), steps.cumsum(0)])
     dimensions = max(1, game.span.dimensions)
     window = min(_STEPS, dimensions // 8)
 
@@ -50,9 +51,9 @@ def examine(game: RecordedGame) -> dict[int, list[Update]]:
             continue
         peers, owners = torch.cat([peers, rows])[-_PEERS:], torch.cat([owners, clients])[-_PEERS:]
         # Anyone can send a constant or a multiple of the model, so those are neither training nor echo.
-        trivial = torch.stack([level, models[round_]])
+        trivial = torch.stack([level, vectors[0] + travelled[round_]])
         earlier = steps[max(0, round_ - window) : round_], steps[: min(1, round_)]
-        known = _basis(torch.cat([trivial, *earlier, (models[round_] - vectors[0])[None]]))
+        known = _basis(torch.cat([trivial, *earlier, travelled[round_, None]]))
         rests, left = _rests(vectors[rows], known)
         echoed = _rests(vectors[rows], _basis(trivial))[1] - left
         echoed *= echoed > (math.sqrt(len(known)) + 4) ** 2 / dimensions * left
