@@ -65,6 +65,7 @@ def test_the_hash_follows_the_terms_and_not_their_spelling(tmp_path):
         ('[roster]\ncap = "40%"', "Move it above"),
         ('[roster]\nNorth = ["a", "b"]', '"client id" = "payee"'),
         ('[rulings]\na = "maybe"', "no ruling 'maybe'"),
+        ("# nothing", "holds no terms"),
         ("cap = 40%", "line 1"),
         ("self = 1", "not one of a policy's terms"),
     ],

@@ -79,6 +79,8 @@ class Policy(Record):
                 raise ValueError("it is over 10 MB")
             # Numbers stay as typed: 1.000 may mean a thousand.
             terms = tomllib.loads(Path(path).read_text("utf-8-sig"), parse_float=_Typed)
+            if not terms:
+                raise ValueError("it holds no terms")
         try:
             return cls(**terms)
         except FedworthError as error:
@@ -160,7 +162,7 @@ def _tidy(term: str, value: Any) -> Any:
         if not isinstance(value, str) or not re.fullmatch("[A-Za-z]{2,12}", text):
             raise FedworthError(f"`currency` must be a code in letters, such as EUR, not {value!r}.")
         return text.upper()
-    return value
+    return int(text) if re.fullmatch("[0-9]{1,30}", text) else value
 
 
 def _one_of(kind: str, name: Any, names: str) -> str:

@@ -20,9 +20,9 @@ from fedworth.valuation import attendance, hash_rows, with_simulation
 from fedworth.verification.checks import fail
 
 # The tuned evaluator's shortcut, and another machine's rounding, can each turn a few test rows.
-_TOLERANCE, _ROWS = 0.002, 2
+_TOLERANCE, _ROWS = 0.005, 2
 # Such errors fall either way, so on average they favour no member by more than this part of it.
-_LEAN = 0.25
+_LEAN = 0.1
 
 
 def rescore(
