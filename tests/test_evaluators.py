@@ -1,4 +1,6 @@
 import copy
+import itertools
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -6,7 +8,7 @@ from torch import nn
 from torch.nn import functional
 
 import fedworth
-from fedworth.evaluators import choice, perceptron
+from fedworth.evaluators import choice, fused, perceptron
 from fedworth.evaluators.low_rank import factorise
 from tests import federations
 from tests.federations import CLASSES, FEATURES, TEST, shapley_by_permutations
@@ -94,6 +96,21 @@ def test_perceptrons_get_the_tuned_evaluator_and_the_same_values(tmp_path, monke
     assert tuned.members == general.members
 
 
+@pytest.mark.parametrize("widths", [[16], [7, 70, 5]])
+def test_the_compiled_kernel_gives_the_same_values(tmp_path, monkeypatch, widths):
+    torch.manual_seed(0)
+    sizes = itertools.pairwise([FEATURES, *widths, CLASSES])
+    parts = [
+        part for depth, size in enumerate(sizes) for part in (nn.Linear(*size, bias=depth != 2), nn.ReLU())
+    ]
+    monkeypatch.setattr(perceptron, "COMPILED_JOB", 0)
+    monkeypatch.setattr(fused, "outputs", kernel := Mock(wraps=fused.outputs))
+    model, test = nn.Sequential(*parts[:-1], nn.LogSoftmax(1)), federations.blobs(1100, 7)
+    tuned, general = both_ways(tmp_path, monkeypatch, model, test, "or")
+    assert kernel.called
+    assert tuned.members == general.members
+
+
 @pytest.mark.parametrize("name", LOOKALIKES)
 def test_lookalikes_get_the_general_evaluator(tmp_path, name):
     torch.manual_seed(0)
@@ -104,6 +121,23 @@ def test_lookalikes_get_the_general_evaluator(tmp_path, name):
 
 def test_the_general_evaluator_is_a_plain_loop(tmp_path):
     trained = federations.train(hooked(), "abc")
+    result = fedworth.value(trained.record(tmp_path / "run"), trained.model, TEST, game="or")
+    assert result.values == pytest.approx(shapley_by_permutations(lambda s: plain_or(trained, s), "abc"))
+
+
+class Convolved(nn.Module):
+    def __init__(self, flatten):
+        super().__init__()
+        self.convolution, self.head, self.flatten = nn.Conv2d(1, 4, 2), nn.Linear(48, CLASSES), flatten
+
+    def forward(self, x):
+        return self.head(self.flatten(self.convolution(x.view(-1, 1, 5, 4)).relu(), (len(x), -1)))
+
+
+@pytest.mark.parametrize("flatten", [torch.reshape, torch.Tensor.view])
+def test_convolutions_work_whether_or_not_the_model_takes_channels_last(tmp_path, flatten):
+    torch.manual_seed(0)
+    trained = federations.train(Convolved(flatten), "abc")
     result = fedworth.value(trained.record(tmp_path / "run"), trained.model, TEST, game="or")
     assert result.values == pytest.approx(shapley_by_permutations(lambda s: plain_or(trained, s), "abc"))
 
