@@ -3,6 +3,7 @@ import subprocess
 import sys
 from decimal import Decimal
 
+import numpy as np
 import pytest
 
 from tests import federations
@@ -43,6 +44,15 @@ def test_the_demo_pays_the_free_rider_nothing_and_the_noisy_member_less(cli, tmp
     # A second demo leaves the first one's report alone.
     assert cli("demo")[1].endswith(f"{tmp_path.resolve() / 'fedworth-demo-2/report.html'}\n")
     assert cli("verify", "fedworth-demo/result.json", "fedworth-demo/statements")[0] == 0
+
+
+def test_a_test_set_in_a_file_serves_policy_value_and_verify(cli, run, tmp_path):
+    np.savez(tmp_path / "test.npz", x=federations.TEST[0], outcome=federations.TEST[1])
+    policy, saved = tmp_path / "policy.toml", tmp_path / "result.json"
+    test = ["--test", tmp_path / "test.npz", "--label", "outcome"]
+    assert cli("policy", policy, *test)[0] == 0
+    assert cli("value", run, *OWN, "--policy", policy, "--out", saved)[0] == 0
+    assert "was rescored" in cli("verify", saved, "--run", run, *OWN[:2], *test)[1]
 
 
 def test_a_metric_comes_from_a_file(cli, run, tmp_path):

@@ -4,8 +4,9 @@ from typing import Annotated
 from typer import Argument, Option
 
 import fedworth
+from fedworth.cli.loading import load_test_set
 from fedworth.cli.options import Json, Overwrite
-from fedworth.cli.value import load_inputs
+from fedworth.cli.value import Label
 from fedworth.errors import FedworthError, refusing
 
 
@@ -14,6 +15,7 @@ def policy(
     test: Annotated[
         str | None, Option(help="The test set, as for `value`, or a simulated run. Its hash goes in.")
     ] = None,
+    label: Label = None,
     currency: Annotated[str | None, Option(help="A code such as EUR.")] = None,
     check: Annotated[
         bool, Option("--check", help="Write nothing: read the file and print its hash.")
@@ -34,13 +36,13 @@ def policy(
             )
         check_writable(file, overwrite)
         code = fedworth.Policy(currency=currency).currency
-        text = starter(_hash(test, 0) if test else None, code)
+        text = starter(_hash(test, label, 0) if test else None, code)
         with refusing(f"Cannot write {file}", OSError):
             write_atomically(file, text)
     elif currency:
         raise FedworthError("--check changes nothing. Set the currency in the file.")
     terms = fedworth.Policy.load(file)
-    if check and test and (digest := _hash(test, terms.seed or 0)) != terms.test_set:
+    if check and test and (digest := _hash(test, label, terms.seed or 0)) != terms.test_set:
         raise FedworthError(
             f"The test set's hash is {digest}, and the policy names {terms.test_set or 'none'}."
         )
@@ -52,14 +54,15 @@ def policy(
         say(f"Wrote {file}. Edit it, agree it, and get its hash from: fedworth policy {file} --check")
 
 
-def _hash(test: str, seed: int) -> str:
+def _hash(test: str, label: str | None, seed: int) -> str:
     import torch
 
     from fedworth.evaluators import TestSet
+    from fedworth.run.manifest import MANIFEST
     from fedworth.valuation import hash_rows
 
-    if not Path(test).is_dir():
-        rows = load_inputs(None, test, None)["test"]
+    if not Path(test, MANIFEST).is_file():
+        rows = load_test_set(test, label)
     elif simulation := fedworth.Run(test).simulation():
         rows = simulation.inputs, simulation.labels
     else:

@@ -7,22 +7,26 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Option
 
 import fedworth
-from fedworth.cli.loading import _import, factory
+from fedworth.cli.loading import _import, factory, load_test_set
 from fedworth.cli.options import Device, Json, Overwrite, RunFolder
-from fedworth.errors import choose, refusing
+from fedworth.errors import FedworthError, choose, refusing
 
 if TYPE_CHECKING:
     from fedworth.estimators import Estimator
 
 _METRICS = "accuracy, balanced-accuracy, macro-f1, auroc, log-loss, r2, squared-error, or file.py:function."
 Model = Annotated[str | None, Option(help="package.module:factory or file.py:factory.")]
-Test = Annotated[str | None, Option(help="A factory of (inputs, labels), a Dataset or a DataLoader.")]
+Test = Annotated[
+    str | None, Option(help="A data file, or a factory of (inputs, labels), a Dataset or a DataLoader.")
+]
+Label = Annotated[str | None, Option(help="The column or array of labels in the test set's file.")]
 
 
 def value(
     run: RunFolder,
     model: Model = None,
     test: Test = None,
+    label: Label = None,
     policy: Annotated[Path | None, Option(help="The agreed policy, a TOML file.")] = None,
     game: Annotated[str | None, Option(help="replay, or, mr or gtg.  [default: replay]")] = None,
     estimator: Annotated[
@@ -62,7 +66,7 @@ def value(
     with fedworth.show_progress():
         result = fedworth.value(
             run,
-            **load_inputs(model, test, metric),
+            **load_inputs(model, test, label, metric),
             policy=terms,
             game=game,
             estimator=method,
@@ -83,8 +87,10 @@ def value(
             say(f"Saved {out}.")
 
 
-def load_inputs(model: str | None, test: str | None, metric: str | None) -> dict[str, Any]:
+def load_inputs(model: str | None, test: str | None, label: str | None, metric: str | None) -> dict[str, Any]:
     """The model, test set and metric named on the command line, as keywords."""
+    if label is not None and not test:
+        raise FedworthError("--label needs a test set in a file. Give one with --test.")
     function = None
     if metric and ":" in metric:
         source, _, attribute = metric.rpartition(":")
@@ -94,7 +100,7 @@ def load_inputs(model: str | None, test: str | None, metric: str | None) -> dict
                 raise TypeError("it is not a function")
     return {
         "model": factory(model)() if model else None,
-        "test": factory(test)() if test else None,
+        "test": load_test_set(test, label) if test else None,
         "metric": function or metric,
     }
 

@@ -6,7 +6,7 @@ from typer import Argument, Option
 import fedworth
 from fedworth.cli.options import Device, Json
 from fedworth.cli.pay import ResultFile, load_result
-from fedworth.cli.value import Model, Test, load_inputs
+from fedworth.cli.value import Label, Model, Test, load_inputs
 
 if TYPE_CHECKING:
     from fedworth.verification import Verification
@@ -22,6 +22,7 @@ def verify(
     run: Annotated[Path | None, Option(help="The run's folder, to score every coalition again.")] = None,
     model: Model = None,
     test: Test = None,
+    label: Label = None,
     metric: Annotated[str | None, Option(help="file.py:function, if the result used one.")] = None,
     device: Device = "auto",
     json: Json = False,
@@ -35,7 +36,7 @@ def verify(
 
     loaded = load_result(result)
     with fedworth.show_progress():
-        inputs = load_inputs(model, test, metric)
+        inputs = load_inputs(model, test, label, metric)
         found = fedworth.verify(
             loaded, statements or (), pot=pot, policy=policy, run=run, device=device, **inputs
         )

@@ -68,4 +68,4 @@ def _is_noise(updates: list[Update]) -> bool:
     if first is None:
         return False
     follows_steps = first.echoed > 0.5 and (first.has_rest or first is not updates[0])
-    return first.to_others < _DOUBT and not follows_steps
+    return first.to_others < (_DOUBT if len(updates) > 2 else _CHANCE) and not follows_steps
