@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 import fedworth
-from fedworth.cli import crowd, demo, inspect, pay, record, reproduce, simulate, value
+from fedworth.cli import crowd, demo, inspect, pay, policy, record, report, reproduce, simulate, value, verify
 from fedworth.errors import FedworthError
 
 app = typer.Typer(
@@ -25,6 +25,9 @@ for command in (
     inspect.inspect,
     value.value,
     pay.pay,
+    policy.policy,
+    report.report,
+    verify.verify,
     reproduce.reproduce,
 ):
     app.command()(command)
