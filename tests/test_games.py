@@ -6,6 +6,7 @@ import itertools
 import numpy as np
 import pytest
 import torch
+from torch import nn
 
 import fedworth
 from fedworth.evaluators.metrics import find_metric
@@ -14,7 +15,7 @@ from fedworth.mixtures import span
 from fedworth.run.servers import as_rule
 from fedworth.simulation import Federation, Retrain, Training
 from tests import federations
-from tests.federations import TEST, shapley_by_permutations
+from tests.federations import FEATURES, TEST, shapley_by_permutations
 
 
 def flat(state):
@@ -232,6 +233,26 @@ def test_zeros_and_noise_earn_nothing(tmp_path, cheat, only_last):
     assert result.everyone == pytest.approx(trained.accuracy(trained.rounds[-1][2]))
     # One update of so small a model may be too little to tell by.
     assert [note.split()[0] for note in result.notes] in ([["'z'"], []] if only_last else [["'z'"]])
+
+
+def test_a_newcomer_who_resembles_nobody_is_not_taken_for_noise(tmp_path):
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(FEATURES, 40), nn.ReLU(), nn.Linear(40, 12))
+    inputs, labels = federations.blobs(2400, 0, classes=12)
+    data = {label: (inputs[labels == label][:20], labels[labels == label][:20]) for label in range(12)}
+    trained = federations.train(
+        model, rounds=6, data=data, present=lambda client, round_: client // 2 == round_
+    )
+    game = Replay(
+        fedworth.Run(trained.record(tmp_path / "run")),
+        model,
+        (inputs, labels),
+        find_metric("accuracy"),
+        0,
+        "cpu",
+    )
+    assert not game.evidence.trained.all()
+    assert not game.evidence.untrained.any()
 
 
 @pytest.mark.parametrize("rounds", [1, 4])

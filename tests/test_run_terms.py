@@ -17,7 +17,7 @@ def test_the_policy_is_under_the_fingerprint_and_survives_a_resume(tmp_path):
     assert Run(tmp_path / "with").fingerprint != Run(tmp_path / "without").fingerprint
     Recorder(tmp_path / "with", state(0), resume=True).close()
     assert (Run(tmp_path / "with").policy, Run(tmp_path / "without").policy) == ("ab" * 32, None)
-    with pytest.raises(FedworthError, match="must be a SHA-256"):
+    with pytest.raises(FedworthError, match="Cannot read the policy abc"):
         Recorder(tmp_path / "other", state(0), policy="abc")
 
 

@@ -41,6 +41,7 @@ def value(
     precision: float | None = None,
     seed: int | None = None,
     device: str | torch.device = "auto",
+    cluster: str | bool | None = None,
     allow_incomplete: bool = False,
 ) -> Result:
     """Each client's Shapley value in a recorded run, with a 95% interval.
@@ -49,7 +50,8 @@ def value(
     (inputs, labels), a Dataset or a DataLoader. A simulated run brings both with it.
     `budget` is the most distinct coalitions to score, and `precision` the most of a pot that
     sampling noise may move. `policy` is a Policy or its file. What neither it nor a keyword
-    sets is game="replay", estimator="auto", metric="accuracy" and seed=0.
+    sets is game="replay", estimator="auto", metric="accuracy" and seed=0. `cluster` is the address of
+    a Ray cluster to score on, or True for the current one.
     """
     given = as_policy(policy)
     policy = given or Policy()
@@ -77,11 +79,11 @@ def value(
             f"This is not the policy's test set: its hash is {test_sha256}, and the policy names "
             f"{policy.test_set}. Use the agreed rows, in the agreed order."
         )
-    result = plan.solve(Rostered(played, members) if policy.roster else played)
+    result = plan.solve(Rostered(played, members) if policy.roster else played, cluster)
     return result.model_copy(
         update={
             "library": version("fedworth"),
-            "revision": getattr(played, "revision", 1),
+            "revision": played.revision,
             "test_sha256": test_sha256,
             "policy": given,
             "agreed_policy": run.policy,
@@ -145,6 +147,8 @@ def _notes(run: Run, policy: Policy) -> Iterator[str]:
             f"The run is incomplete: recording failed after round {len(run.rounds)}, and later training "
             "is not valued."
         )
+    if computed := sum(round_.computed for round_ in run.rounds):
+        yield f"{computed} of the rounds lack the server's own aggregate, so nothing checked their weights."
     if absent := sorted(policy.roster.keys() - set(map(str, run.clients))):
         yield f"The roster lists ids that are not in the run, and earn nothing: {', '.join(absent)}."
 

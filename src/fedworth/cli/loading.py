@@ -3,28 +3,40 @@
 import importlib
 import importlib.util
 import sys
-from collections.abc import Callable
-from contextlib import redirect_stdout
-from functools import reduce
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, redirect_stdout
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
 from fedworth.errors import FedworthError, refusing
 
 
-def factory(name: str) -> Callable[[], Any]:
-    """A function that calls `package.module:factory` or `file.py:factory`."""
+def function(name: str) -> Callable[..., Any]:
+    """What `package.module:function` or `file.py:function` names."""
     source, _, attribute = name.rpartition(":")
     if not source or not attribute:
         raise FedworthError(f"Name a factory as package.module:function or file.py:function, not {name!r}.")
+    with _users_code(name):
+        found: Callable[..., Any] = attrgetter(attribute)(_import(source))
+        if not callable(found):
+            raise TypeError("it is not a function")
+    return found
 
+
+def factory(name: str) -> Callable[[], Any]:
     def call() -> Any:
-        # What the user's code prints must not end up in our JSON.
-        with refusing(f"Cannot load {name}", Exception, SystemExit), redirect_stdout(sys.stderr):
-            made: Any = reduce(getattr, attribute.split("."), _import(source))
-            return made()
+        with _users_code(name):
+            return function(name)()
 
     return call
+
+
+@contextmanager
+def _users_code(name: str) -> Iterator[None]:
+    # What it prints must not end up in our JSON.
+    with refusing(f"Cannot load {name}", Exception, SystemExit), redirect_stdout(sys.stderr):
+        yield
 
 
 def load_test_set(spec: str, label: str | None = None) -> Any:

@@ -25,7 +25,7 @@ def record(
         bool, Option("--differences", help="The clients' files hold updates, not whole models.")
     ] = False,
     server: Annotated[str, Option(help=_SERVERS)] = "fedavg",
-    policy: Annotated[str | None, Option(help="The SHA-256 of the policy agreed before training.")] = None,
+    policy: Annotated[str | None, Option(help="The policy agreed before training, or its hash.")] = None,
     json: Json = False,
 ) -> None:
     """Build a run from checkpoints that already exist.

@@ -1,15 +1,12 @@
-import sys
-from contextlib import redirect_stdout
-from operator import attrgetter
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
 import fedworth
-from fedworth.cli.loading import _import, factory, load_test_set
+from fedworth.cli.loading import factory, function, load_test_set
 from fedworth.cli.options import Device, Json, Overwrite, RunFolder
-from fedworth.errors import FedworthError, choose, refusing
+from fedworth.errors import FedworthError, choose
 
 if TYPE_CHECKING:
     from fedworth.estimators import Estimator
@@ -42,6 +39,7 @@ def value(
     ] = None,
     seed: Annotated[int | None, Option(help="Fixes everything random.  [default: 0]")] = None,
     device: Device = "auto",
+    cluster: Annotated[str | None, Option(help="The address of a Ray cluster to score on, or auto.")] = None,
     allow_incomplete: Annotated[
         bool, Option("--allow-incomplete", help="Value the intact rounds of a run whose recording failed.")
     ] = False,
@@ -74,6 +72,7 @@ def value(
             precision=precision,
             seed=seed,
             device=device,
+            cluster=cluster,
             allow_incomplete=allow_incomplete,
         )
     # Shown first, so that a failure to save loses nothing.
@@ -91,17 +90,10 @@ def load_inputs(model: str | None, test: str | None, label: str | None, metric: 
     """The model, test set and metric named on the command line, as keywords."""
     if label is not None and not test:
         raise FedworthError("--label needs a test set in a file. Give one with --test.")
-    function = None
-    if metric and ":" in metric:
-        source, _, attribute = metric.rpartition(":")
-        with refusing(f"Cannot load {metric}", Exception, SystemExit), redirect_stdout(sys.stderr):
-            function = attrgetter(attribute)(_import(source))
-            if not callable(function):
-                raise TypeError("it is not a function")
     return {
         "model": factory(model)() if model else None,
         "test": load_test_set(test, label) if test else None,
-        "metric": function or metric,
+        "metric": function(metric) if metric and ":" in metric else metric,
     }
 
 

@@ -1,4 +1,4 @@
-"""Whether a client's updates show training, judged by their directions alone."""
+"""Whether a client's updates show training, judged from the updates alone."""
 
 import math
 from dataclasses import dataclass
@@ -8,11 +8,14 @@ from torch import Tensor
 from torch.nn.functional import normalize
 
 from fedworth.games.history import Turn, evenly_spaced, sent_rows
+from fedworth.mixtures import Span
 
 _FAINT = 0.1
 _HONEST = 0.2  # a cosine that honest clients nearly always pass
 _STEADY = 0.5
+_STANDS_OUT = 1.3
 _ROUNDING = 1e-5
+_LARGEST_LAYER, _SUSPECTS_AT_ONCE = 2**22, 8
 _EXAMINED = 16  # updates of each client
 _COMPARED = 1024  # updates of the others
 
@@ -25,14 +28,13 @@ class Evidence:
     untrained: Tensor
 
 
-def weigh_evidence(
-    turns: list[Turn], vectors: Tensor, level: Tensor, clients: int, parameters: int
-) -> Evidence:
+def weigh_evidence(turns: list[Turn], span: Span, coordinates: Tensor, clients: int) -> Evidence:
     """Training shows as a likeness to other clients' updates that chance would not give.
 
-    `vectors` are the span's coordinates, and `level` those of a vector of ones. Only updates of
-    the same or earlier rounds are compared: later ones react to noise, and so come to resemble it.
+    Only updates of the same or earlier rounds are compared: later ones react to noise, and so
+    come to resemble it.
     """
+    vectors, level, history = coordinates[:-1], coordinates[-1], sent_rows(turns)
     steps = vectors[[turn.step for turn in turns]]
     models = vectors[0] + steps.cumsum(0) - steps
     everyones = torch.cat([turn.updates for turn in turns])
@@ -42,13 +44,14 @@ def weigh_evidence(
     dates = torch.cat([torch.full_like(turn.clients, round_) for round_, turn in enumerate(turns)])[sample]
 
     likeness, sent = torch.zeros(clients, dtype=torch.float64), torch.zeros(clients)
-    steady, empty = torch.zeros(2, clients, dtype=torch.bool)
-    for client, rows in sent_rows(turns).items():
+    steady, empty, compared = torch.zeros(3, clients, dtype=torch.bool)
+    for client, rows in history.items():
         rounds = torch.tensor(list(rows))[evenly_spaced(len(rows), _EXAMINED)]
         updates = vectors[[rows[round_] for round_ in rounds.tolist()]]
         news = _news(updates, models[rounds], level)
         comparable = (owners != client) & (dates <= rounds[:, None])
         likeness[client] = ((news @ directions.T).abs() * comparable).max()
+        compared[client] = comparable.any()
         steady[client], empty[client], sent[client] = (
             _is_steady(updates, models[rounds], level),
             not news.any(),
@@ -56,13 +59,45 @@ def weigh_evidence(
         )
 
     # Six standard deviations of the cosine with a random direction, by Fisher's transformation.
-    chance = math.tanh(6 / math.sqrt(max(1, parameters)))
+    chance = math.tanh(6 / math.sqrt(max(1, span.dimensions)))
     # In a small model chance is high, so a faint likeness will do for a client that is steady too.
     trained = (likeness > chance) | (steady & (likeness > _FAINT))
     if not trained.any():  # nobody to compare with
         return Evidence(steady, empty)
-    noise = ~trained & ~steady & (sent > 0) & ((likeness <= _HONEST) | (sent > 2))
+    noise = ~trained & ~steady & compared & ((likeness <= _HONEST) | (sent > 2))
+    # A client whose classes nobody else holds resembles nobody either.
+    for suspects in (noise & ~empty).nonzero().flatten().split(_SUSPECTS_AT_ONCE):
+        largest = [
+            max(history[c].items(), key=lambda item: float(vectors[item[1]].norm()))
+            for c in suspects.tolist()
+        ]
+        noise[suspects] = ~_is_structured(span, turns, largest)
     return Evidence(trained, noise | (empty & ~steady))
+
+
+def _is_structured(span: Span, turns: list[Turn], updates: list[tuple[int, int]]) -> Tensor:
+    """For each (round, row): does a layer's update have a direction that stands out, as gradients do?
+
+    The largest singular value of m × n noise is close to (√m + √n) times its spread.
+    """
+    rows = torch.zeros(2, len(updates), span.rows)
+    for place, (round_, row) in enumerate(updates):
+        rows[0, place, row] = 1
+        rows[1, place, [0, *(turn.step for turn in turns[:round_])]] = 1
+    layers = [key for key, shape in span.shapes.items() if len(shape) > 1 and shape.numel() <= _LARGEST_LAYER]
+    found = torch.zeros(len(updates), dtype=torch.bool)
+    for stack in span.combine(rows.flatten(0, 1), layers[:2] + layers[2:][-2:]).values() if updates else ():
+        both = stack.flatten(2)[:, :256, :1024].double()
+        update, model = (both - both.mean((1, 2), keepdim=True)).chunk(2)
+        along = (update * model).sum((1, 2), keepdim=True) / model.square().sum(
+            (1, 2), keepdim=True
+        ).clamp_min(1e-300)
+        rest = update - along * model
+        spread = rest.square().mean((1, 2)).sqrt()
+        edge = spread * sum(size**0.5 for size in rest.shape[1:])
+        is_real = spread > _ROUNDING * model.square().mean((1, 2)).sqrt()
+        found |= is_real & (torch.linalg.matrix_norm(rest, ord=2) > _STANDS_OUT * edge)
+    return found
 
 
 def _news(updates: Tensor, models: Tensor, level: Tensor) -> Tensor:

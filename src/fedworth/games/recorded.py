@@ -94,8 +94,7 @@ class RecordedGame(TestedGame):
 
     @cached_property
     def evidence(self) -> Evidence:
-        vectors, level = self.coordinates[:-1], self.coordinates[-1]
-        return weigh_evidence(self.turns, vectors, level, len(self.clients), self.span.dimensions)
+        return weigh_evidence(self.turns, self.span, self.coordinates, len(self.clients))
 
     def start(self, count: int, rows: int | None = None) -> Tensor:
         """The coefficients of `count` copies of the initial model."""

@@ -16,7 +16,7 @@ from fedworth.run.states import digest
 
 @contextmanager
 def full_precision() -> Iterator[None]:
-    """Set the caller's autocast aside. It would round every score, and its cache would serve stale weights."""
+    """Set the caller's autocast aside. It would round the scores, and cache stale weights."""
     with ExitStack() as stack:
         for kind in ("cpu", "cuda"):
             if torch.is_autocast_enabled(kind):

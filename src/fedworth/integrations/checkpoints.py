@@ -12,6 +12,7 @@ from fedworth.files import SCRATCH_PREFIX, PathLike
 from fedworth.integrations.array_files import read_arrays
 from fedworth.integrations.arrays import masks, named, plus, without
 from fedworth.integrations.listing import ListedRound, read_listing
+from fedworth.policy import PolicyChoice
 from fedworth.run import Recorder, Run
 from fedworth.run.servers import ServerRule, as_rule
 from fedworth.run.states import State, checked_state
@@ -25,7 +26,7 @@ def record(
     keys: Iterable[str] | None = None,
     differences: bool = False,
     server: ServerRule | str = "fedavg",
-    policy: str | None = None,
+    policy: PolicyChoice = None,
 ) -> Run:
     """Make the run `path` from a table of round, client, weight and file. It appears whole or not at all.
 

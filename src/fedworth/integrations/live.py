@@ -10,6 +10,7 @@ from pathlib import Path
 from fedworth.errors import FedworthError, refusing
 from fedworth.files import PathLike
 from fedworth.integrations.arrays import masks, without
+from fedworth.policy import PolicyChoice
 from fedworth.run import Recorder, Run
 from fedworth.run.admission import check_folder, checked_terms
 from fedworth.run.fedavg import averaged_keys, check_fedavg
@@ -39,11 +40,10 @@ class LiveRecording:
     """
 
     def __init__(
-        self, path: PathLike, server: ServerRule, resume: bool, policy: str | None, log: logging.Logger
+        self, path: PathLike, server: ServerRule, resume: bool, policy: PolicyChoice, log: logging.Logger
     ) -> None:
         self.path, self.server, self.log = Path(path).expanduser().absolute(), server, log
-        self._resume, self._policy = resume, policy
-        checked_terms(server, policy)
+        self._resume, self._policy = resume, checked_terms(server, policy).policy
         with refusing(f"Cannot record in {self.path}", OSError):
             check_folder(self.path, resume)
         self.model: State = {}  # the global model

@@ -46,7 +46,7 @@ def pay(values: Result | Mapping[Any, SupportsFloat], pot: Amount, policy: Polic
     shift = _shift(counted, policy)
     claims = {member: max(value + shift, Fraction()) for member, value in counted.items()}
     tariff = find_tariff(list(claims.values()), units, policy)
-    paid = dict.fromkeys(worth, 0) | in_whole_units({m: tariff.due(claim) for m, claim in claims.items()})
+    paid = dict.fromkeys(worth, 0) | in_whole_units(tariff, claims)
     _refuse_undecided({m: signs for m, signs in idle.items() if paid[m] and m not in rulings}, paid, policy)
 
     for member, claim in claims.items():

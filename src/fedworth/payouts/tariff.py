@@ -71,10 +71,11 @@ def find_tariff(claims: list[Fraction], pot: int, policy: Policy) -> Tariff:
     return replace(flat, rate=low + (high - low) * (pot - total(low)) / (total(high) - total(low)))
 
 
-def in_whole_units(due: Mapping[Client, Fraction]) -> dict[Client, int]:
-    """Round down, and give what is left to the largest remainders. Equal ones go by name."""
+def in_whole_units(tariff: Tariff, claims: Mapping[Client, Fraction]) -> dict[Client, int]:
+    """Round down, and give what is left to the largest remainders. Ties go by claim, then by name."""
+    due = {member: tariff.due(claim) for member, claim in claims.items()}
     units = {member: math.floor(amount) for member, amount in due.items()}
-    by_remainder = sorted(in_order(due), key=lambda member: units[member] - due[member])
+    by_remainder = sorted(in_order(due), key=lambda member: (units[member] - due[member], -claims[member]))
     for member in by_remainder[: int(sum(due.values())) - sum(units.values())]:
         units[member] += 1
     return units

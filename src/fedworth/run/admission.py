@@ -8,6 +8,7 @@ from pathlib import Path
 from fedworth.clients import Client, as_client, in_order
 from fedworth.errors import FedworthError, refusing
 from fedworth.files import SCRATCH_PREFIX
+from fedworth.policy import Policy, PolicyChoice, as_policy
 from fedworth.run import manifest
 from fedworth.run.headers import RunHeader
 from fedworth.run.manifest import LOCK, Manifest
@@ -31,13 +32,12 @@ def check_folder(path: Path, resume: bool) -> bool:
     return False
 
 
-def checked_terms(server: ServerRule | str | None, policy: str | None) -> RunHeader:
+def checked_terms(server: ServerRule | str | None, policy: PolicyChoice) -> RunHeader:
     """The run's header, with only what was given counted as set."""
     terms: dict[str, object] = {} if server is None else {"server": as_rule(server)}
     if policy is not None:
-        if not isinstance(policy, str) or not re.fullmatch("[0-9a-fA-F]{64}", policy):
-            raise FedworthError(f"The policy must be a SHA-256 of 64 hexadecimal digits, not {policy!r}.")
-        terms["policy"] = policy.lower()
+        is_hash = isinstance(policy, str) and re.fullmatch("[0-9a-fA-F]{64}", policy)
+        terms["policy"] = str(policy).lower() if is_hash else (as_policy(policy) or Policy()).sha256
     return RunHeader.model_validate(terms)
 
 

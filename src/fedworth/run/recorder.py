@@ -11,6 +11,7 @@ from filelock import FileLock, Timeout
 
 from fedworth.errors import FedworthError, refusing
 from fedworth.files import SCRATCH_PREFIX, PathLike, flush, write_atomically
+from fedworth.policy import PolicyChoice
 from fedworth.run import manifest
 from fedworth.run.admission import check_folder, checked_terms, checked_weights
 from fedworth.run.headers import RoundHeader, RunHeader
@@ -31,7 +32,7 @@ class Recorder:
     aggregate, so running a script twice never joins two trainings.
 
     `server` is the rule that turns the mean update into the server's step: FedAvg unless given.
-    `policy` is the SHA-256 of the policy agreed before training. A resumed run keeps both.
+    `policy` is the one agreed before training, its file or its hash. A resumed run keeps both.
     """
 
     def __init__(
@@ -41,7 +42,7 @@ class Recorder:
         *,
         resume: bool = False,
         server: ServerRule | str | None = None,
-        policy: str | None = None,
+        policy: PolicyChoice = None,
         simulation: Simulation | None = None,
     ) -> None:
         self.path = Path(path).absolute()

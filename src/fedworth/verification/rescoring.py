@@ -30,7 +30,7 @@ def rescore(
 ) -> float:
     """Score every coalition again, and return the largest difference."""
     game_type = choose("recorded game", str(result.game), GAMES)
-    if (revision := getattr(game_type, "revision", 1)) != result.revision:
+    if (revision := game_type.revision) != result.revision:
         raise FedworthError(
             f"The result's own figures hold, but this release cannot rescore it: it was made by revision "
             f"{result.revision} of the game {result.game}, and this is revision {revision}. "

@@ -9,6 +9,7 @@ from fedworth.files import PathLike
 from fedworth.integrations.flower.hooks import NEEDS_KEYS, LegacyHooks, MessageHooks
 from fedworth.integrations.flower.rules import rule_of
 from fedworth.integrations.live import LiveRecording
+from fedworth.policy import PolicyChoice
 from fedworth.run.servers import ServerRule, as_rule
 
 Strategy = TypeVar("Strategy")
@@ -21,7 +22,7 @@ def record(
     keys: Iterable[str] | None = None,
     resume: bool = False,
     server: ServerRule | str | None = None,
-    policy: str | None = None,
+    policy: PolicyChoice = None,
 ) -> Strategy:
     """Have `strategy` record each round in the folder `path`, and return it. It trains as before.
 

@@ -7,6 +7,7 @@ from fedworth.errors import FedworthError
 from fedworth.files import PathLike
 from fedworth.integrations.nvflare.component import RunRecorder
 from fedworth.integrations.nvflare.rules import rule_of
+from fedworth.policy import PolicyChoice
 from fedworth.run.admission import checked_terms
 from fedworth.run.servers import ServerRule, as_rule
 
@@ -19,7 +20,7 @@ def record(
     *,
     resume: bool = False,
     server: ServerRule | str | None = None,
-    policy: str | None = None,
+    policy: PolicyChoice = None,
 ) -> Job:
     """Have the server of a Recipe or a FedJob record each round in its folder `path`. Returns `job`.
 
@@ -32,7 +33,7 @@ def record(
     if app := inner._deploy_map.get("server"):
         config = app.app_config
         rule_of([*config.components.values(), *(workflow.controller for workflow in config.workflows)])
-    checked_terms(server, policy)
+    policy = checked_terms(server, policy).policy
     # Otherwise NVFlare copies a part of fedworth into the job, as if it were the user's code.
     inner.set_app_packages([*inner.job.app_packages, "fedworth"])
     rule = None if server is None else str(as_rule(server))
