@@ -131,6 +131,11 @@ class Named(nn.Sequential):
         return SimpleNamespace(logits=super().forward(pixels if mask is None else pixels * mask))
 
 
+class TakesKeywords(nn.Sequential):
+    def forward(self, pixels, **others):
+        return super().forward(pixels * others["mask"])
+
+
 class TakesTheDict(nn.Sequential):
     def forward(self, batch):
         return {"logits": super().forward(batch["pixels"])}
@@ -151,6 +156,8 @@ ROWS = [
         (Named, TensorDataset(X, ONES, Y)),
         (Named, ((X, ONES), Y)),
         (nn.Sequential, {"image": X, "label": Y}),
+        (TakesKeywords, {"pixels": X, "mask": ONES, "y": Y}),
+        (Named, DataLoader([((x, ONES[0]), y) for x, y in zip(X, Y, strict=True)], batch_size=2)),
         (TakesTheDict, {"pixels": X, "y": Y}),
     ],
 )

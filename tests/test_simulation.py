@@ -195,3 +195,16 @@ def test_an_interrupted_simulation_is_not_valued_and_resumes(digits, tmp_path, m
 def test_impossible_settings(digits, tmp_path, settings, training, message):
     with pytest.raises(FedworthError, match=message):
         federate(digits, training=Training(**training), **settings).record(tmp_path / "run")
+
+
+def test_a_single_logit_that_starts_between_0_and_1_is_not_read_as_a_probability(tmp_path):
+    def loss(outputs, labels):
+        return nn.functional.binary_cross_entropy_with_logits(outputs[:, 0], labels.float())
+
+    model = nn.Linear(FEATURES, 1)
+    model.load_state_dict({"weight": torch.zeros(1, FEATURES), "bias": torch.tensor([0.5])})
+    clients = {c: federations.blobs(90, c, classes=2) for c in range(2)}
+    training = Training(rounds=10, epochs=10, rate=0.005)
+    federation = Federation(model, clients, federations.blobs(99, 5, classes=2), training, loss=loss)
+    recorded = fedworth.value(federation.record(tmp_path / "run"), model, metric="log-loss")
+    assert fedworth.shapley(Retrain(federation, "log-loss")).everyone == pytest.approx(recorded.everyone)

@@ -8,6 +8,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import fedworth
 from fedworth import FedworthError
+from fedworth.games import Gtg
 from tests import federations
 from tests.federations import CLASSES, FEATURES, TEST, Trained
 
@@ -175,3 +176,56 @@ def test_a_saved_result_comes_back_whole(trained, run, tmp_path):
     assert result.run == fedworth.Run(run).fingerprint
     with pytest.raises(FedworthError, match="already exists"):
         result.save(tmp_path / "result.json")
+
+
+class Merging(nn.Linear):
+    """Folds its adapter into its weight for evaluation, as loralib's layers do."""
+
+    def __init__(self):
+        super().__init__(FEATURES, CLASSES)
+        self.weight.requires_grad_(False)
+        self.adapter, self.merged = nn.Parameter(torch.zeros(CLASSES, FEATURES)), False
+
+    def train(self, mode=True):
+        if self.merged == mode:
+            self.weight.data += self.adapter.data * (-1 if mode else 1)
+            self.merged = not mode
+        return super().train(mode)
+
+    def forward(self, x):
+        return super().forward(x) + (0 if self.merged else x @ self.adapter.T)
+
+
+def test_a_layer_that_merges_weights_for_evaluation(tmp_path):
+    torch.manual_seed(0)
+    trained = federations.train(Merging())
+    final = Merging()
+    final.load_state_dict(trained.rounds[-1][2])
+    result = fedworth.value(trained.record(tmp_path / "run"), trained.model, TEST)
+    assert result.everyone == pytest.approx((final.eval()(X).argmax(1) == Y).double().mean().item())
+
+
+def test_a_model_that_is_random_in_evaluation_mode_gives_one_result(trained, run):
+    model = copy.deepcopy(trained.model)
+    model[1].register_forward_hook(lambda module, inputs, hidden: nn.functional.dropout(hidden))
+    random_state = torch.get_rng_state()
+    first = fedworth.value(run, model, TEST)
+    assert torch.equal(torch.get_rng_state(), random_state)
+    torch.manual_seed(123)
+    assert fedworth.value(run, model, TEST) == first
+
+
+def test_a_client_without_weight_is_paid_nothing_under_sampling(trained, tmp_path):
+    rounds = [(m | {"z": m["a"]}, weights | {"z": 0}, after) for m, weights, after in trained.rounds]
+    run = Trained(trained.model, trained.initial, rounds).record(tmp_path / "run")
+    results = [fedworth.value(run, trained.model, TEST, budget=20, seed=seed) for seed in range(6)]
+    assert max(result.values["z"] for result in results) > 1e-4
+    assert all(fedworth.pay(result, 10_000).amounts["z"] == 0 for result in results)
+
+
+def test_no_gain_names_its_cause(trained, run, monkeypatch):
+    with pytest.raises(FedworthError, match="higher_is_better = False"):
+        fedworth.pay(fedworth.value(run, trained.model, TEST, metric=nn.functional.cross_entropy), 1)
+    monkeypatch.setattr(Gtg, "least_change", 1)
+    with pytest.raises(FedworthError, match="enough for gtg"):
+        fedworth.pay(fedworth.value(run, trained.model, TEST, game="gtg"), 1)

@@ -11,7 +11,7 @@ from fedworth.clients import Client
 from fedworth.errors import FedworthError, refusing
 from fedworth.files import Document, PathLike, Record, check_writable, write_atomically
 from fedworth.policy import VALUATION_TERMS, Policy
-from fedworth.policy.terms import content_hash
+from fedworth.policy.terms import CHOICES, content_hash
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -47,6 +47,7 @@ class Attendance(Record):
     member: Client  # who is paid for it
     rounds: tuple[int, ...]
     weight: float  # its median
+    counted: bool = True  # whether its weight was ever above zero
 
 
 class Sign(Record):
@@ -210,10 +211,16 @@ class Result(Document, Provenance):
     def check_gain(self) -> None:
         """Refuse unless the clients together gained something that can be shared."""
         if self.everyone <= self.nobody:
-            subject = (
-                "The run did not improve the model" if self.game else "The clients gained nothing together"
+            subject, hint = "The run did not improve the model", ""
+            if not self.game:
+                subject = "The clients gained nothing together"
+            elif self.game == "gtg" and not self.members[0].by_round:
+                subject, hint = "No round moved the score enough for gtg to count it", " Use replay or mr."
+            elif self.metric not in CHOICES["metric"].split() and self.higher_is_better:
+                hint = " If lower is better, give the function the attribute higher_is_better = False."
+            raise FedworthError(
+                f"{subject}: {self.progress}. There are values, but no shares or payouts.{hint}"
             )
-            raise FedworthError(f"{subject}: {self.progress}. There are values, but no shares or payouts.")
         if math.fsum(self.values.values()) <= 0:
             raise FedworthError(
                 f"The values from the estimator {self.estimator} do not sum to a gain, so there are no "

@@ -13,7 +13,7 @@ from torch import nn
 
 from fedworth.architectures import ARCHITECTURES
 from fedworth.clients import Client
-from fedworth.errors import FedworthError, as_typed, choose
+from fedworth.errors import FedworthError, choose
 from fedworth.estimators import Estimator, Plan
 from fedworth.evaluators import TestSet
 from fedworth.evaluators.metrics import MetricChoice, find_metric
@@ -22,6 +22,7 @@ from fedworth.games import GAMES
 from fedworth.games.roster import Rostered, payees
 from fedworth.games.signs import warning_signs
 from fedworth.policy import Policy, PolicyChoice, as_policy
+from fedworth.policy.terms import spelled_out
 from fedworth.results import Attendance, Result
 from fedworth.run import Run
 
@@ -114,7 +115,13 @@ def attendance(run: Run, members: dict[Client, Client]) -> tuple[Attendance, ...
         for client, weight in round_.weights.items():
             weights[client][round_.number] = weight
     return tuple(
-        Attendance(client=c, member=members[c], rounds=tuple(weights[c]), weight=median(weights[c].values()))
+        Attendance(
+            client=c,
+            member=members[c],
+            rounds=tuple(weights[c]),
+            weight=median(weights[c].values()),
+            counted=any(weights[c].values()),
+        )
         for c in run.clients
     )
 
@@ -133,7 +140,7 @@ def _settled(policy: Policy, **asked: Any) -> dict[str, Any]:
             agreed, name = policy.metric_name, getattr(wish, "__name__", type(wish).__name__)
         else:
             name = "a function" if callable(wish) else wish.name if isinstance(wish, Estimator) else wish
-        if None not in (agreed, wish) and as_typed(name) != as_typed(agreed):
+        if None not in (agreed, wish) and spelled_out(name) != spelled_out(agreed):
             raise FedworthError(
                 f"The policy's {term} is {agreed}, not {name}. Leave the {term} out, or change the policy."
             )

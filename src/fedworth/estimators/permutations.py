@@ -35,7 +35,7 @@ class Tmc(Estimator):
 
     def __post_init__(self) -> None:
         for name in ("tolerance", "change"):
-            if not 0 <= getattr(self, name) < 1:
+            if not isinstance(getattr(self, name), int | float) or not 0 <= getattr(self, name) < 1:
                 raise FedworthError(f"`{name}` must be from 0 to below 1, not {getattr(self, name)!r}.")
         for name in ("patience", "least_permutations", "together"):
             whole_number(f"`{name}`", getattr(self, name), least=1)

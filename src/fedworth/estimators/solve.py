@@ -43,6 +43,10 @@ def shapley(
     cluster to score on, or True for the current one.
     """
     if not isinstance(utility, Game):
+        if not callable(utility):
+            raise FedworthError(
+                f"The utility must be a function or a Game, not this {type(utility).__name__}."
+            )
         n = whole_number("The number of clients", n, least=1)
         return Plan(n, estimator, budget, seed, precision).solve(FunctionGame(utility, n), cluster)
     if n not in (None, len(utility.clients)):
@@ -62,6 +66,8 @@ class Plan:
         )
         self.budget = None if budget is None else whole_number("The budget", budget, least=1)
         self.seed = whole_number("The seed", seed, least=0)
+        if self.seed >= 2**63:
+            raise FedworthError(f"The seed must be below 2^63, not {seed}.")
         if precision is not None and not (isinstance(precision, Real) and 0 < precision < 1):
             raise FedworthError(f"The precision is a part of a pot, such as 0.01 for 1%, not {precision!r}.")
         self.precision = None if precision is None else float(precision)

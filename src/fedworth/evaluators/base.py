@@ -101,7 +101,7 @@ class GeneralEvaluator(Evaluator):
         from torch.utils.flop_counter import FlopCounterMode
 
         sample = self.test.batches[0].map(lambda tensor: tensor[:4])
-        with FlopCounterMode(display=False) as counter:
+        with self.network.fixed_randomness(), FlopCounterMode(display=False) as counter:
             self.network(sample)
         return float(counter.get_total_flops()) / sample.rows * self.test.rows
 
@@ -118,4 +118,6 @@ def plain_outputs(network: Network, test: TestSet, models: Mixtures) -> Iterator
     stacked = models.stacked()
     for index in range(len(models)):
         network.load({key: stack[index] for key, stack in stacked.items()})
-        yield torch.cat([network(batch).T for batch in test.batches], dim=1)
+        with network.fixed_randomness():
+            outputs = torch.cat([network(batch).T for batch in test.batches], dim=1)
+        yield outputs

@@ -16,7 +16,8 @@ from fedworth.mixtures import Mixtures
 @torch.no_grad()
 def choose_evaluator(network: Network, test: TestSet, metric: MetricFactory, ends: Mixtures) -> Evaluator:
     """`ends` are the initial and the final model."""
-    network.prefer_channels_last(test.batches[0].map(lambda tensor: tensor[:4]))
+    with network.fixed_randomness():
+        network.prefer_channels_last(test.batches[0].map(lambda tensor: tensor[:4]))
     expected = torch.stack(list(plain_outputs(network, test, ends)))
     for name, outputs in zip(("initial", "final"), expected, strict=True):
         if not outputs.isfinite().all():
@@ -24,7 +25,10 @@ def choose_evaluator(network: Network, test: TestSet, metric: MetricFactory, end
     scorer = metric(test, expected)
 
     varying = [*ends.span.shapes, *(ends.buffers.span.shapes if ends.buffers else ())]
-    perceptron = trace_perceptron(network.module, network.tensors, test.batches, varying)
+    perceptron = None
+    if not network.prepares_for_eval:
+        with network.fixed_randomness():
+            perceptron = trace_perceptron(network.module, network.tensors, test.batches, varying)
     if perceptron and all(key in ends.span.shapes or key not in varying for key in perceptron.tensors()):
         tuned = PerceptronEvaluator(network, test, scorer, expected, perceptron)
         # Tracing cannot see arithmetic done outside torch.

@@ -35,10 +35,10 @@ class Inputs:
         if not self.named:
             return _outputs(module(*self.positional))
         parameters = inspect.signature(module.forward).parameters
-        if known := {name: tensor for name, tensor in self.named.items() if name in parameters}:
-            return _outputs(module(**known))
         if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
             return _outputs(module(**self.named))
+        if known := {name: tensor for name, tensor in self.named.items() if name in parameters}:
+            return _outputs(module(**known))
         try:
             return _outputs(module(dict(self.named)))
         except (AttributeError, TypeError):

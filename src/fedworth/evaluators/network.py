@@ -1,7 +1,8 @@
 """A private copy of the user's model."""
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from itertools import chain
 
 import torch
@@ -25,6 +26,10 @@ class Network:
             torch.float64 if any(p.dtype == torch.float64 for p in model.parameters()) else torch.float32
         )
         self.module.to(self.device, self.dtype).eval()
+        # Some layers fold one weight into another when they leave training mode, as LoRA's can.
+        self.prepares_for_eval = any(
+            type(part).train is not nn.Module.train for part in self.module.modules()
+        )
 
         own = dict(
             chain(
@@ -85,8 +90,22 @@ class Network:
 
     @torch.no_grad()
     def load(self, state: Mapping[str, Tensor]) -> None:
+        if self.prepares_for_eval:
+            self.module.train()
         for key, tensor in state.items():
             self.tensors[key].copy_(tensor)
+        if self.prepares_for_eval:
+            self.module.eval()
+
+    @contextmanager
+    def fixed_randomness(self) -> Iterator[None]:
+        """A model that is random even in evaluation mode makes the same draws for every coalition."""
+        with torch.random.fork_rng(devices=[self.device] if self.device.type == "cuda" else []):
+            torch.default_generator.manual_seed(0)
+            if self.device.type == "cuda":
+                with torch.cuda.device(self.device):
+                    torch.cuda.manual_seed(0)
+            yield
 
     @torch.no_grad()
     def __call__(self, inputs: Inputs) -> Tensor:

@@ -121,7 +121,9 @@ def _checked_pair(batch: Any, name: str) -> tuple[Inputs, Tensor]:
     elif isinstance(given[0], Mapping):
         inputs = Inputs(named={key: as_tensor(data) for key, data in given[0].items() if _is_numeric(data)})
     else:
-        several = isinstance(given[0], tuple | list) and len(given[0]) != len(labels)
+        several = isinstance(given[0], tuple | list) and all(
+            isinstance(part, Tensor | np.ndarray) and part.shape[:1] == labels.shape[:1] for part in given[0]
+        )
         inputs = Inputs(tuple(map(as_tensor, given[0] if several else given)))
     if not list(inputs):
         raise FedworthError(f"The {name} has no numeric inputs.")

@@ -10,6 +10,7 @@ from torch.nn.functional import normalize
 from fedworth.games.history import Turn, evenly_spaced, sent_rows
 from fedworth.mixtures import Span
 
+ROOMY = 256  # in fewer parameters than this, training and noise point in much the same directions
 _FAINT = 0.1
 _HONEST = 0.2  # a cosine that honest clients nearly always pass
 _STEADY = 0.5
@@ -65,6 +66,7 @@ def weigh_evidence(turns: list[Turn], span: Span, coordinates: Tensor, clients: 
     if not trained.any():  # nobody to compare with
         return Evidence(steady, empty)
     noise = ~trained & ~steady & compared & ((likeness <= _HONEST) | (sent > 2))
+    noise &= span.dimensions >= ROOMY or any(map(_can_show_structure, span.shapes.values()))
     # A client whose classes nobody else holds resembles nobody either.
     for suspects in (noise & ~empty).nonzero().flatten().split(_SUSPECTS_AT_ONCE):
         largest = [
@@ -73,6 +75,11 @@ def weigh_evidence(turns: list[Turn], span: Span, coordinates: Tensor, clients: 
         ]
         noise[suspects] = ~_is_structured(span, turns, largest)
     return Evidence(trained, noise | (empty & ~steady))
+
+
+def _can_show_structure(shape: torch.Size) -> bool:
+    """Whether a single direction in a layer of this shape would stand well clear of noise."""
+    return len(shape) > 1 and shape[0] ** -0.5 + shape[1:].numel() ** -0.5 < 0.6
 
 
 def _is_structured(span: Span, turns: list[Turn], updates: list[tuple[int, int]]) -> Tensor:

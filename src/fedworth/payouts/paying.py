@@ -36,9 +36,16 @@ def pay(values: Result | Mapping[Any, SupportsFloat], pot: Amount, policy: Polic
         remarks[member].append("Excluded by the policy." if ruling == "exclude" else "")
         if ruling == "pay" and member in idle:
             remarks[member].append("It shows no training of its own, and the policy says to pay it.")
+            if result and result.game == "replay" and any(sign.kind == "no-update" for sign in idle[member]):
+                remarks[member].append(
+                    "But replay gives zeros and noise no value, which a ruling does not change."
+                )
     noise = {m for m in _sampling_noise(result, idle) if m not in rulings} if result else set()
     for member in noise:
         remarks[member].append(_NOISE)
+    for member in _weightless(result) if result else ():
+        remarks[member].append("The server gave it no weight in any round, so its value is zero.")
+        noise.add(member)
 
     counted = {m: Fraction() if m in noise else v for m, v in worth.items() if rulings.get(m) != "exclude"}
     if worth and not counted:
@@ -131,6 +138,12 @@ def _sampling_noise(result: Result, idle: Mapping[Client, list[Sign]]) -> list[C
         and all(sign.kind == "no-update" for sign in idle[member.client])
         and 0 < member.value <= (math.inf if result.game == "replay" else member.sampling + slack)
     ]
+
+
+def _weightless(result: Result) -> set[Client]:
+    """Sampling leaves even these a value that is not quite zero."""
+    counted = {entry.member for entry in result.attendance if entry.counted}
+    return {entry.member for entry in result.attendance} - counted
 
 
 def _rulings(

@@ -26,7 +26,12 @@ CHOICES = {
     "negative": "zero shift refuse",
     "no_training": "refuse exclude pay",
 }
+_ALSO_CALLED = {"f1": "macro-f1", "auc": "auroc", "roc-auc": "auroc", "mse": "squared-error"}
 _MOST_BYTES = 10**7
+
+
+def spelled_out(choice: object) -> str:
+    return _ALSO_CALLED.get(as_typed(choice), as_typed(choice))
 
 
 class Policy(Record):
@@ -149,7 +154,11 @@ def _tidied(given: Mapping[str, Any]) -> dict[str, Any]:
 def _tidy(term: str, value: Any) -> Any:
     text = str(value).strip()
     if term in CHOICES:
-        return text if term == "metric" and ":" in text else _one_of(f"`{term}`", value, CHOICES[term])
+        return (
+            text
+            if term == "metric" and ":" in text
+            else _one_of(f"`{term}`", spelled_out(value), CHOICES[term])
+        )
     if term in ("equal_part", "floor", "cap"):
         return _limit(term, value)
     if term in ("roster", "rulings"):

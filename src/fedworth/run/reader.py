@@ -55,7 +55,8 @@ class Run:
     """A recorded run. Opening it checks every file against its hash."""
 
     def __init__(self, path: files.PathLike) -> None:
-        self.path = Path(path)
+        with refusing("A run is named by the path of its folder", TypeError):
+            self.path = Path(path)
         self._manifest = Manifest.of(self.path)
         self.fingerprint = self._manifest.fingerprint
         self.size = self._verify()  # bytes

@@ -52,6 +52,8 @@ class Federation:
         device: str | torch.device = "auto",
         about: Mapping[str, Any] | None = None,
     ) -> None:
+        if not isinstance(training, Training | None):
+            raise FedworthError(f"`training` must be a Training(...), not this {type(training).__name__}.")
         self.training, self.loss = training or Training(), loss
         self.seed, self.device = whole_number("The seed", seed, least=0), find_device(device)
         self.may_use_gpu = str(device) != "cpu"

@@ -30,7 +30,10 @@ class _Retraining(TestedGame):
         test = TestSet(federation.test, network.dtype, network.device, federation.seed)
         self._keys = network.parameters_and_buffers(list(federation.initial))
         self._dtype, self._metric = network.dtype, metric
-        (tried,) = federation.train([federation.trial()], 0)
+        if network(test.batches[0]).shape[1] > 1:
+            (tried,) = federation.train([federation.trial()], 0)
+        else:  # only a trained model shows whether a single output is a logit or a probability
+            tried = self.models(np.ones((1, len(self.clients)), bool))
         ends = self._mixtures(
             {key: torch.cat([federation.initial[key][None], stack]) for key, stack in tried.items()}
         )

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator
 from statistics import median
 
+from fedworth.games.evidence import ROOMY
 from fedworth.games.history import sent_rows
 from fedworth.games.recorded import RecordedGame
 from fedworth.games.signs.rests import Update, examine
@@ -14,7 +15,6 @@ _CHANCE = 4  # noise stays below this 19 times in 20, even against a single peer
 _DOUBT = 6  # above this, an update is not clearly noise
 _TELLING = 16  # if most clients stay below this, the run cannot tell training from noise
 _TRAINING = 30  # above this, a rest is training however alike the others are
-_ROOMY = 256  # in fewer parameters than this, training and noise look too much alike
 _STARK, _CROWD = 100, 12  # among this many peers, this alike, a single update can be judged
 
 
@@ -22,7 +22,7 @@ def idlers(game: RecordedGame) -> Iterator[Sign]:
     examined = examine(game)
     for place, rows in sent_rows(game.turns).items():
         client, updates = game.clients[place], examined.get(place, [])
-        echoes = _echoes(updates, game.span.dimensions >= _ROOMY)
+        echoes = _echoes(updates, game.span.dimensions >= ROOMY)
         if echoes:
             evidence = (
                 f"echoed earlier global steps in {len(echoes)} of its {len(rows)} rounds: those steps make "
