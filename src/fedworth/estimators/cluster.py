@@ -3,8 +3,10 @@
 import math
 import tempfile
 import uuid
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -37,7 +39,6 @@ def on_cluster(game: Game, cluster: str | bool) -> Iterator[Scorer]:
             ray.init(
                 address="auto" if cluster is True else cluster, log_to_driver=False, logging_level="error"
             )
-    tasks: list[list[Any]] = []
     try:
         recipe, resources = game.recipe(), ray.cluster_resources()
         on_gpus = recipe.may_use_gpu and resources.get("GPU", 0) >= 1
@@ -54,11 +55,15 @@ def on_cluster(game: Game, cluster: str | bool) -> Iterator[Scorer]:
 
         def score(batches: Sequence[Coalitions]) -> Iterator[Floats]:
             parts = math.ceil(_PARTS_PER_WORKER * workers / max(1, len(batches))) if game.divisible else 1
-            tasks[:] = [
+            submitted = (
                 [remote.remote(parcel, part) for part in np.array_split(batch, min(parts, len(batch)))]
                 for batch in batches
-            ]
-            for group in tasks:
+            )
+            # Only a few are sent ahead, so an interruption leaves little running. Cancelling can crash Ray.
+            ahead = deque(islice(submitted, _PARTS_PER_WORKER * workers))
+            while ahead:
+                group = ahead.popleft()
+                ahead.extend(islice(submitted, 1))
                 with refusing("The cluster failed", ray.exceptions.RayError):
                     results = ray.get(group)
                 for refusal in (result for result in results if isinstance(result, FedworthError)):
@@ -67,8 +72,6 @@ def on_cluster(game: Game, cluster: str | bool) -> Iterator[Scorer]:
 
         yield score
     finally:
-        for task in (task for group in tasks for task in group):
-            ray.cancel(task)
         if ours:
             ray.shutdown()
 
