@@ -57,12 +57,13 @@ def perceptrons(data, folder, device):
         training = Training() if widths == [64] else Training(epochs=1, rate=0.05)
         federation = federate(data, "label-noise", 10, partial(layers, widths), training, device=device)
         path = federation.record(folder / name).path
-        plain = 1024 * plain_seconds(federation.model, data.test, device)
         call = partial(fedworth.value, path, federation.model, data.test, estimator="exact", device=device)
-        print(
-            f"  {name:14}",
-            *(f"{game} {plain / seconds(partial(call, game=game), 3):.1f}x" for game in ("or", "replay")),
-        )
+        ratios = {"or": [], "replay": []}
+        for _ in range(5):  # in turns, so that both sides meet the same machine
+            plain = 1024 * plain_seconds(federation.model, data.test, device, models=20)
+            for game, found in ratios.items():
+                found.append(plain / seconds(partial(call, game=game)))
+        print(f"  {name:14}", *(f"{game} {np.median(found):.1f}x" for game, found in ratios.items()))
     path = federate(data, clients=10, training=Training(epochs=1)).record(folder / "memory").path
     print(
         f"  peak memory of a process that values one: {in_fresh_process(value_alone, path, device)[1]:.2f} GB"

@@ -80,11 +80,11 @@ LOOKALIKES = {
 }
 
 
-def both_ways(tmp_path, monkeypatch, model, test, game):
+def both_ways(tmp_path, monkeypatch, model, test, game, metric="accuracy"):
     run = federations.train(model, "abcde", rounds=3).record(tmp_path / "run")
-    chosen = fedworth.value(run, model, test, game=game)
+    chosen = fedworth.value(run, model, test, game=game, metric=metric)
     monkeypatch.setattr(choice, "trace_perceptron", lambda *_: None)
-    return chosen, fedworth.value(run, model, test, game=game)
+    return chosen, fedworth.value(run, model, test, game=game, metric=metric)
 
 
 @pytest.mark.parametrize("game", ["or", "replay"])
@@ -96,8 +96,11 @@ def test_perceptrons_get_the_tuned_evaluator_and_the_same_values(tmp_path, monke
     assert tuned.members == general.members
 
 
+@pytest.mark.parametrize(
+    ("last", "metric"), [([], "accuracy"), ([], "macro-f1"), ([nn.LogSoftmax(1)], "accuracy")]
+)
 @pytest.mark.parametrize("widths", [[16], [7, 70, 5]])
-def test_the_compiled_kernel_gives_the_same_values(tmp_path, monkeypatch, widths):
+def test_the_compiled_kernel_gives_the_same_values(tmp_path, monkeypatch, widths, last, metric):
     torch.manual_seed(0)
     sizes = itertools.pairwise([FEATURES, *widths, CLASSES])
     parts = [
@@ -105,10 +108,17 @@ def test_the_compiled_kernel_gives_the_same_values(tmp_path, monkeypatch, widths
     ]
     monkeypatch.setattr(perceptron, "COMPILED_JOB", 0)
     monkeypatch.setattr(fused, "outputs", kernel := Mock(wraps=fused.outputs))
-    model, test = nn.Sequential(*parts[:-1], nn.LogSoftmax(1)), federations.blobs(1100, 7)
-    tuned, general = both_ways(tmp_path, monkeypatch, model, test, "or")
+    model, test = nn.Sequential(*parts[:-1], *last), federations.blobs(1100, 7)
+    tuned, general = both_ways(tmp_path, monkeypatch, model, test, "or", metric)
     assert kernel.called
     assert tuned.members == general.members
+
+
+def test_the_compiled_kernel_breaks_ties_as_argmax_does_and_reports_overflow():
+    first = torch.ones(1, 1, 1), None
+    later = torch.tensor([[0.0, 1, 1], [1, 1, 1], [0, 0, 3e38]])[:, :, None], None
+    ((_, guesses),) = fused.fused_outputs(torch.tensor([[2.0]]), first, torch.ones(3, 1), [later], True)
+    assert guesses.flatten().nan_to_num(-1).tolist() == [1, 0, -1]
 
 
 @pytest.mark.parametrize("name", LOOKALIKES)

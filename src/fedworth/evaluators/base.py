@@ -21,6 +21,7 @@ class Outputs(NamedTuple):
     models: slice
     rows: slice
     values: Tensor  # [models, outputs, rows]
+    are_guesses: bool = False  # in place of the outputs, the best class; NaN if one was not finite
 
 
 class Evaluator(ABC):
@@ -82,9 +83,8 @@ class Evaluator(ABC):
         with progress.task(f"Testing {len(models):,} models", len(models) * self.test.rows) as advance:
             for block in self.outputs(models):
                 sums[block.models] += block.values.sum((1, 2))
-                observed[block.rows, :, block.models] = self.metric.observe(block.values, block.rows).permute(
-                    2, 1, 0
-                )
+                observe = self.metric.observe_guesses if block.are_guesses else self.metric.observe
+                observed[block.rows, :, block.models] = observe(block.values, block.rows).permute(2, 1, 0)
                 advance(len(block.values) * block.values.shape[2])
         broken = ~sums.isfinite()
         observed[:, :, broken] = 0

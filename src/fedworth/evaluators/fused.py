@@ -15,9 +15,12 @@ _ROWS_PER_THREAD = 256
 
 
 def fused_outputs(
-    features: Tensor, first: Layer, mixing: Tensor, later: Sequence[Layer]
+    features: Tensor, first: Layer, mixing: Tensor, later: Sequence[Layer], only_guesses: bool
 ) -> Iterator[tuple[slice, Tensor]]:
-    """[models, outputs, rows] for each run of rows. The tensor is used again for the next."""
+    """[models, outputs, rows] for each run of rows. The tensor is used again for the next.
+
+    With `only_guesses`, the one output is the best class, and far less goes through memory.
+    """
     units, models, threads = first[0].shape[1], len(mixing), torch.get_num_threads()
     basis = _in_fours(_with_bias(first).transpose(0, 1).flatten(0, 1)).numpy()
     mixing_ = pad(mixing, (0, 0, 0, -models % TOGETHER)).contiguous().numpy()
@@ -26,14 +29,22 @@ def fused_outputs(
     heights = features.shape[1] + 1, len(basis), TOGETHER * (units + 1), widest, widest
     # Made by torch, which aligns them to cache lines. The rows that are never written meet the biases.
     scratches = [tuple(torch.ones(height, WIDTH).numpy() for height in heights) for _ in range(threads)]
-    step = threads * _ROWS_PER_THREAD
-    buffer = torch.empty(models, later[-1][0].shape[1], step)
+    width = later[-1][0].shape[1]
+    classes, width, each = (width, 1, 16 * _ROWS_PER_THREAD) if only_guesses else (0, width, _ROWS_PER_THREAD)
+    step = min(threads * each, len(features))
+    buffer = torch.empty(models, width, step)
 
     def work(thread: int, rows: Tensor) -> None:
-        for at in range(thread * _ROWS_PER_THREAD, min(len(rows), (thread + 1) * _ROWS_PER_THREAD), WIDTH):
+        for at in range(thread * WIDTH, len(rows), threads * WIDTH):
             block = rows[at : at + WIDTH].numpy()
             outputs(
-                block, basis, mixing_, layers, scratches[thread], buffer[:, :, at : at + len(block)].numpy()
+                block,
+                basis,
+                mixing_,
+                layers,
+                scratches[thread],
+                classes,
+                buffer[:, :, at : at + len(block)].numpy(),
             )
 
     with ThreadPoolExecutor(threads) as pool:

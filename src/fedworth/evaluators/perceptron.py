@@ -58,25 +58,24 @@ class PerceptronEvaluator(Evaluator):
         fusable = (
             len(self._relu_layers) > 1 and self._features.is_cpu and self._features.dtype == torch.float32
         )
-        blocks = (
-            self._fused(first, mixing, later)
-            if mixing is not None and fusable and self._job(models) > COMPILED_JOB
-            else self._in_torch(len(models), first, mixing, later)
-        )
-        for rows, values in blocks:
-            yield Outputs(slice(0, len(models)), rows, values)
+        if mixing is not None and fusable and self._job(models) > COMPILED_JOB:
+            yield from self._fused(first, mixing, later)
+        else:
+            yield from self._in_torch(len(models), first, mixing, later)
 
-    def _fused(self, first: State, mixing: Tensor, later: State) -> Iterator[tuple[slice, Tensor]]:
+    def _fused(self, first: State, mixing: Tensor, later: State) -> Iterator[Outputs]:
         from fedworth.evaluators.fused import fused_outputs
 
         layers = [(later[layer.weight], later.get(layer.bias or "")) for layer in self._relu_layers[1:]]
-        basis = first[self._first.weight], first.get(self._first.bias or "")
-        for rows, values in fused_outputs(self._features, basis, mixing, layers):
-            yield rows, apply_stacked(self._rest[2 * len(layers) :], values, later)
+        basis, last_steps = (
+            (first[self._first.weight], first.get(self._first.bias or "")),
+            self._rest[2 * len(layers) :],
+        )
+        only_guesses = self.metric.needs_only_guesses and not last_steps and self._ends.shape[1] > 1
+        for rows, values in fused_outputs(self._features, basis, mixing, layers, only_guesses):
+            yield Outputs(slice(None), rows, apply_stacked(last_steps, values, later), only_guesses)
 
-    def _in_torch(
-        self, count: int, first: State, mixing: Tensor | None, later: State
-    ) -> Iterator[tuple[slice, Tensor]]:
+    def _in_torch(self, count: int, first: State, mixing: Tensor | None, later: State) -> Iterator[Outputs]:
         rank = len(first[self._first.weight])
         cached = _CACHED_NUMBERS[self.network.device.type]
         widest = max([self._units, *(later[key].shape[1] for key in later)])
@@ -89,7 +88,7 @@ class PerceptronEvaluator(Evaluator):
             for group, tensors in zip(groups, weights, strict=True):
                 hidden = projected[group] if mixing is None else mixing[group] @ projected
                 blocks.append(apply_stacked(self._rest, hidden.view(len(hidden), self._units, -1), tensors))
-            yield rows, torch.cat(blocks)
+            yield Outputs(slice(None), rows, torch.cat(blocks))
 
     def _job(self, models: Mixtures) -> int:
         return len(models) * self.test.rows * self._units * self._inputs

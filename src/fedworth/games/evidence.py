@@ -44,6 +44,8 @@ def weigh_evidence(turns: list[Turn], span: Span, coordinates: Tensor, clients: 
     owners = torch.cat([turn.clients for turn in turns])[sample]
     dates = torch.cat([torch.full_like(turn.clients, round_) for round_, turn in enumerate(turns)])[sample]
 
+    # Six standard deviations of the cosine with a random direction, by Fisher's transformation.
+    chance = math.tanh(6 / math.sqrt(max(1, span.dimensions)))
     likeness, sent = torch.zeros(clients, dtype=torch.float64), torch.zeros(clients)
     steady, empty, compared = torch.zeros(3, clients, dtype=torch.bool)
     for client, rows in history.items():
@@ -54,13 +56,11 @@ def weigh_evidence(turns: list[Turn], span: Span, coordinates: Tensor, clients: 
         likeness[client] = ((news @ directions.T).abs() * comparable).max()
         compared[client] = comparable.any()
         steady[client], empty[client], sent[client] = (
-            _is_steady(updates, models[rounds], level),
+            bool(likeness[client] > chance) or _is_steady(updates, models[rounds], level),
             not news.any(),
             len(rows),
         )
 
-    # Six standard deviations of the cosine with a random direction, by Fisher's transformation.
-    chance = math.tanh(6 / math.sqrt(max(1, span.dimensions)))
     # In a small model chance is high, so a faint likeness will do for a client that is steady too.
     trained = (likeness > chance) | (steady & (likeness > _FAINT))
     if not trained.any():  # nobody to compare with

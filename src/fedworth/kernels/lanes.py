@@ -35,6 +35,11 @@ def _pointer(context: Any, builder: Any, kind: Any, arguments: Any) -> Any:
     return builder.bitcast(element, _VECTOR.as_pointer())
 
 
+def _repeated(builder: Any, number: Any) -> Any:
+    first = builder.insert_element(ir.Constant(_VECTOR, None), number, ir.IntType(32)(0))
+    return builder.shuffle_vector(first, first, ir.Constant(ir.VectorType(ir.IntType(32), WIDTH), None))
+
+
 @intrinsic
 def load(_: Any, array: Any, row: Any, column: Any) -> Any:
     """array[row, column : column + WIDTH]"""
@@ -60,9 +65,7 @@ def add_multiple(_: Any, total: Any, factor: Any, lanes: Any) -> Any:
     """total + factor · lanes"""
 
     def emit(context: Any, builder: Any, _: Any, arguments: Any) -> Any:
-        zeros = ir.Constant(ir.VectorType(ir.IntType(32), WIDTH), None)
-        first = builder.insert_element(ir.Constant(_VECTOR, None), arguments[1], ir.IntType(32)(0))
-        product = builder.fmul(builder.shuffle_vector(first, first, zeros), arguments[2], flags=["contract"])
+        product = builder.fmul(_repeated(builder, arguments[1]), arguments[2], flags=["contract"])
         return builder.fadd(arguments[0], product, flags=["contract"])
 
     return _LANES(_LANES, types.float32, _LANES), emit
@@ -80,16 +83,15 @@ def nonzero_bits(_: Any, lanes: Any) -> Any:
 
 
 @intrinsic
-def zeros(_: Any) -> Any:
-    return _LANES(), lambda *_: ir.Constant(_VECTOR, None)
+def repeated(_: Any, number: Any) -> Any:
+    return _LANES(types.float32), lambda context, builder, _, arguments: _repeated(builder, arguments[0])
 
 
 @intrinsic
-def rectify(_: Any, lanes: Any) -> Any:
-    """ReLU. NaN stays NaN."""
+def where_above(_: Any, left: Any, right: Any, chosen: Any, otherwise: Any) -> Any:
+    """`chosen` in the lanes where left > right, which NaN never is."""
 
     def emit(context: Any, builder: Any, _: Any, arguments: Any) -> Any:
-        zero = ir.Constant(_VECTOR, None)
-        return builder.select(builder.fcmp_ordered("<", arguments[0], zero), zero, arguments[0])
+        return builder.select(builder.fcmp_ordered(">", *arguments[:2]), *arguments[2:])
 
-    return _LANES(_LANES), emit
+    return _LANES(_LANES, _LANES, _LANES, _LANES), emit

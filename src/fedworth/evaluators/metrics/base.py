@@ -17,6 +17,7 @@ class Metric(ABC):
 
     name: str
     higher_is_better = True
+    needs_only_guesses = False  # whether the best class is all that it takes from the outputs
     kept = 1  # numbers that `observe` keeps for each model and row
     classes: tuple[int, ...] = ()  # those that the score is broken down by
 
@@ -26,6 +27,10 @@ class Metric(ABC):
     @abstractmethod
     def observe(self, outputs: Tensor, rows: slice) -> Tensor:
         """[models, outputs, rows] to [models, kept, rows]. It may overwrite `outputs`."""
+
+    def observe_guesses(self, guesses: Tensor, rows: slice) -> Tensor:
+        """`observe`, from the best class alone: [models, 1, rows]."""
+        return guesses
 
     @abstractmethod
     def scores(self, observed: Tensor) -> Tensor:

@@ -46,6 +46,10 @@ class Classification(Metric):
 
 class Accuracy(Classification):
     name = "accuracy"
+    needs_only_guesses = True
+
+    def observe_guesses(self, guesses: Tensor, rows: slice) -> Tensor:
+        return guesses.eq_(self._labels[rows].to(guesses))
 
     def observe(self, outputs: Tensor, rows: slice) -> Tensor:
         outputs = self._logits(outputs) if outputs.shape[1] == 1 else outputs
@@ -79,6 +83,7 @@ class MacroF1(Classification):
     """The mean F1 of the classes that are in the test set or predicted, as in scikit-learn."""
 
     name = "macro-f1"
+    needs_only_guesses = True
 
     def observe(self, outputs: Tensor, rows: slice) -> Tensor:
         return self._logits(outputs).max(1, keepdim=True).indices
