@@ -58,7 +58,7 @@ class Reproduction:
         return summary
 
     def fidelity(self) -> pd.DataFrame:
-        rows, repetitions = (_QUICK_ROWS, 1) if self._quick else (_FIDELITY_ROWS, 3)
+        rows, repetitions = (_FIDELITY_ROWS // 3, 1) if self._quick else (_FIDELITY_ROWS, 3)
         errors = fidelity.run_study(self._data, rows, repetitions, self._seed, self._device, self._notebook)
         self._write(errors, "fidelity.csv")
         plots.plot_fidelity(errors, self._notebook.folder, self._caption)
