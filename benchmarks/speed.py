@@ -7,6 +7,7 @@ import sys
 import tempfile
 from functools import partial
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 import torch
@@ -68,6 +69,14 @@ def perceptrons(data, folder, device):
     print(
         f"  peak memory of a process that values one: {in_fresh_process(value_alone, path, device)[1]:.2f} GB"
     )
+
+
+def cut_off(data, folder, device):
+    run = federate(data, "label-noise", 10, device=device).record(folder / "cut-off")
+    quick = fedworth.value(run, device=device).shares
+    with patch("fedworth.evaluators.perceptron.SMALL_JOB", float("inf")):
+        exact = fedworth.value(run, device=device).shares
+    print(f"The cut-off basis moves a share by at most {max(abs(quick[c] - exact[c]) for c in exact):.5f}")
 
 
 def options(data, folder, device):
@@ -180,7 +189,7 @@ def commands(data, folder, device):
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (perceptrons, options, cnn, retraining, commands)}
+    parts = {part.__name__: part for part in (perceptrons, cut_off, options, cnn, retraining, commands)}
     chosen = arguments(__doc__, *parts)
     mnist = load_data(chosen.data)
     with tempfile.TemporaryDirectory() as scratch:

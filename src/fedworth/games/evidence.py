@@ -69,12 +69,15 @@ def weigh_evidence(turns: list[Turn], span: Span, coordinates: Tensor, clients: 
     noise &= span.dimensions >= ROOMY or any(map(_can_show_structure, span.shapes.values()))
     # A client whose classes nobody else holds resembles nobody either.
     for suspects in (noise & ~empty).nonzero().flatten().split(_SUSPECTS_AT_ONCE):
-        largest = [
-            max(history[c].items(), key=lambda item: float(vectors[item[1]].norm()))
-            for c in suspects.tolist()
-        ]
-        noise[suspects] = ~_is_structured(span, turns, largest)
+        firsts = [_first_sizeable(history[client], vectors) for client in suspects.tolist()]
+        noise[suspects] = ~_is_structured(span, turns, firsts)
     return Evidence(trained, noise | (empty & ~steady))
+
+
+def _first_sizeable(rows: dict[int, int], vectors: Tensor) -> tuple[int, int]:
+    """An early update's round and row. Later, the model itself holds the client's noise."""
+    lengths = vectors[list(rows.values())].norm(dim=1)
+    return list(rows.items())[int((lengths >= lengths.max() / 2).nonzero()[0])]
 
 
 def _can_show_structure(shape: torch.Size) -> bool:
