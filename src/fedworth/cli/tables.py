@@ -17,13 +17,14 @@ def show_result(result: Result) -> None:
         f"{result.evaluator} evaluator on {result.device}.",
     )
     sampled, figure = any(member.sampling for member in result.members), words.figure_format(result)
+    width = max(len(figure(member.interval[1])) for member in result.members)
     print_table(
         ["Client", "Value", "95% interval", *["± sampling", "± test set"] * sampled, "Share"],
         (
             [
                 member.client,
                 figure(member.value),
-                " to ".join(figure(end).rjust(len(figure(-abs(end)))) for end in member.interval),
+                " to ".join(figure(end).rjust(width) for end in member.interval),
                 *[figure(member.sampling), figure(member.test_set)] * sampled,
                 f"{member.share.value:z.1%}" if member.share else "none",
             ]
