@@ -2,7 +2,6 @@
 
 import hashlib
 import logging
-from collections import defaultdict
 from collections.abc import Iterator
 from importlib.metadata import version
 from statistics import median
@@ -110,19 +109,15 @@ def hash_rows(test: TestSet) -> str:
 
 
 def attendance(run: Run, members: dict[Client, Client]) -> tuple[Attendance, ...]:
-    weights: dict[Client, dict[int, float]] = defaultdict(dict)
-    for round_ in run.rounds:
-        for client, weight in round_.weights.items():
-            weights[client][round_.number] = weight
     return tuple(
         Attendance(
-            client=c,
-            member=members[c],
-            rounds=tuple(weights[c]),
-            weight=median(weights[c].values()),
-            counted=any(weights[c].values()),
+            client=client,
+            member=members[client],
+            rounds=tuple(weights),
+            weight=median(weights.values()),
+            counted=any(weights.values()),
         )
-        for c in run.clients
+        for client, weights in run.weights_by_client().items()
     )
 
 

@@ -9,6 +9,7 @@ import typer
 import fedworth
 from fedworth.cli import crowd, demo, inspect, pay, policy, record, report, reproduce, simulate, value, verify
 from fedworth.errors import FedworthError
+from fedworth.text import legible
 
 app = typer.Typer(
     help="What each member's data was worth to a federation, and what to pay for it.",
@@ -57,7 +58,5 @@ def main(arguments: list[str] | None = None) -> None:
     try:
         app(arguments, prog_name="fedworth")
     except FedworthError as error:
-        from fedworth.cli.output import printable
-
-        print(f"Error: {printable(error)}", file=sys.stderr)
+        print(f"Error: {legible(error)}", file=sys.stderr)
         sys.exit(1)

@@ -37,11 +37,7 @@ def report(opened: "fedworth.Run", json: bool) -> None:
 
 
 def describe(run: "fedworth.Run") -> dict[str, Any]:
-    weights: dict[Any, dict[int, float]] = {client: {} for client in run.clients}
-    for round_ in run.rounds:
-        for client, weight in round_.weights.items():
-            weights[client][round_.number] = weight
-    simulation = run.simulation()
+    weights, simulation = run.weights_by_client(), run.simulation()
     return {
         "path": str(run.path),
         "fingerprint": run.fingerprint,

@@ -1,7 +1,6 @@
 """Printing. Users' text is never read as markup or as terminal commands."""
 
 import json
-import unicodedata
 from collections.abc import Iterable, Sequence
 
 from rich import box
@@ -9,22 +8,12 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-_REORDERING = {"LRE", "RLE", "LRO", "RLO", "PDF", "LRI", "RLI", "FSI", "PDI"}
-
-
-def printable(thing: object) -> str:
-    """Control characters are spelled out."""
-
-    def unsafe(character: str) -> bool:
-        kind = unicodedata.category(character)
-        return kind in ("Cc", "Cs", "Zl", "Zp") or unicodedata.bidirectional(character) in _REORDERING
-
-    return "".join(ascii(character)[1:-1] if unsafe(character) else character for character in str(thing))
+from fedworth.text import legible
 
 
 def say(*lines: str) -> None:
     for line in lines:
-        Console(soft_wrap=True).print(Text(printable(line)))
+        Console(soft_wrap=True).print(Text(legible(line)))
 
 
 def print_json(document: object) -> None:
@@ -33,7 +22,7 @@ def print_json(document: object) -> None:
 
 def print_table(headers: Sequence[str], rows: Iterable[Sequence[object]], text_columns: int = 1) -> None:
     """The first `text_columns` are set left and may wrap. The rest are figures, and are never cut."""
-    cells = [[Text(printable(cell)) for cell in row] for row in rows]
+    cells = [[Text(legible(cell)) for cell in row] for row in rows]
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
     for place, header in enumerate(headers):
         is_text = place < text_columns

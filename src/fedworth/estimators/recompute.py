@@ -29,8 +29,10 @@ def recompute(result: Result) -> Result:
     with refusing(f"The result's settings are not those of {result.estimator}", TypeError):
         estimator = type(choose("estimator", result.estimator, ESTIMATORS))(**result.settings)
     plan = Plan(n, estimator, result.budget, result.seed, result.precision)
-    if not isinstance(estimator, Surrogate) or len(result.utilities) == 1 << n:
-        return (Plan(n, "exact", None, 0, None) if isinstance(estimator, Surrogate) else plan).solve(game)
+    if not isinstance(estimator, Surrogate):
+        return plan.solve(game)
+    if len(result.utilities) == 1 << n:  # the sample grew to every coalition
+        return Plan(n, "exact", None, 0, None).solve(game)
     # How far the sample grew turned on rounding, so the sample is taken as it stands.
     coalitions, ledger = saved_coalitions(result), Ledger(game)
     sizes = coalitions.sum(axis=1)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
-from fedworth.games.history import Turn, evenly_spaced, sent_rows
+from fedworth.games.history import Turn, evenly_spaced, rows_of_global, sent_rows, travelled
 from fedworth.mixtures import Span
 
 ROOMY = 256  # in fewer parameters than this, training and noise point in much the same directions
@@ -36,8 +36,7 @@ def weigh_evidence(turns: list[Turn], span: Span, coordinates: Tensor, clients: 
     come to resemble it.
     """
     vectors, level, history = coordinates[:-1], coordinates[-1], sent_rows(turns)
-    steps = vectors[[turn.step for turn in turns]]
-    models = vectors[0] + steps.cumsum(0) - steps
+    models = vectors[0] + travelled(turns, vectors)
     everyones = torch.cat([turn.updates for turn in turns])
     sample = evenly_spaced(len(everyones), _COMPARED)
     directions = normalize(vectors[everyones[sample]], dim=1, eps=1e-300)
@@ -93,7 +92,7 @@ def _is_structured(span: Span, turns: list[Turn], updates: list[tuple[int, int]]
     rows = torch.zeros(2, len(updates), span.rows)
     for place, (round_, row) in enumerate(updates):
         rows[0, place, row] = 1
-        rows[1, place, [0, *(turn.step for turn in turns[:round_])]] = 1
+        rows[1, place, rows_of_global(turns, round_)] = 1
     layers = [key for key, shape in span.shapes.items() if len(shape) > 1 and shape.numel() <= _LARGEST_LAYER]
     found = torch.zeros(len(updates), dtype=torch.bool)
     for stack in span.combine(rows.flatten(0, 1), layers[:2] + layers[2:][-2:]).values() if updates else ():

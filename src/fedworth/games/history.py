@@ -1,6 +1,6 @@
 """Who sent which row of a run's span."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -17,6 +17,10 @@ class Turn:
     clients: Tensor  # their places in `run.clients`
     updates: Tensor  # the rows of their updates
     weights: Tensor
+
+    def alone(self) -> "Turn":
+        """The same round in a span of its own: the model before it, the step, and the updates."""
+        return replace(self, step=1, updates=2 + torch.arange(len(self.clients)))
 
     def shares(self, members: Tensor) -> Tensor:
         """[coalitions, clients present]: each one's part in the mean. All 0 if none is a member."""
@@ -48,6 +52,18 @@ def turns(run: Run) -> list[Turn]:
             found.append(Turn(round_.number, step, clients[counted], step + 1 + counted, weights[counted]))
         step += 1 + len(round_.weights)
     return found
+
+
+def travelled(turns: list[Turn], vectors: Tensor) -> Tensor:
+    """The global model before each round, less the initial one. `vectors` stand for the span's rows."""
+    steps = vectors[[turn.step for turn in turns]]
+    # Exactly zero at first: rounding, once made a unit vector, would pass for a direction.
+    return torch.cat([torch.zeros_like(steps[:1]), steps[:-1].cumsum(0)])
+
+
+def rows_of_global(turns: list[Turn], round_: int) -> list[int]:
+    """The rows that sum to the global model before a round."""
+    return [0, *(turn.step for turn in turns[:round_])]
 
 
 def sent_rows(turns: list[Turn]) -> dict[int, dict[int, int]]:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from fedworth.games.history import Turn
+from fedworth.games.history import rows_of_global
 from fedworth.games.recorded import RecordedGame
 from fedworth.mixtures import Mixtures, Span
 
@@ -53,8 +53,7 @@ class MultiRound(RecordedGame):
         turn, buffers = self.turns[round_], self.buffers(members, slice(round_, round_ + 1))
         if self.servers:
             return self.evaluator.scores(self.displaced(self.servers.one_round(round_, members), buffers))
-        alone = Turn(turn.number, 1, turn.clients, 2 + torch.arange(len(turn.clients)), turn.weights)
-        coefficients = alone.add_step(self.start(len(members), 2 + len(turn.clients)), members)
+        coefficients = turn.alone().add_step(self.start(len(members), 2 + len(turn.clients)), members)
         return self.evaluator.scores(Mixtures(self._round_span(round_), coefficients, buffers))
 
     def _round_span(self, round_: int) -> Span:
@@ -63,7 +62,7 @@ class MultiRound(RecordedGame):
             return self._spans[round_]
         turn = self.turns[round_]
         rows = torch.zeros(2 + len(turn.clients), self.span.rows)
-        rows[0, [0, *(earlier.step for earlier in self.turns[:round_])]] = 1
+        rows[0, rows_of_global(self.turns, round_)] = 1
         rows[torch.arange(1, len(rows)), [turn.step, *turn.updates.tolist()]] = 1
         span = self.span.combined(rows)
         if self.span.fits:

@@ -3,7 +3,6 @@
 import torch
 from torch import Tensor
 
-from fedworth.games.history import Turn
 from fedworth.games.recorded import RecordedGame
 from fedworth.mixtures import Mixtures
 
@@ -27,7 +26,7 @@ class OneRound(RecordedGame):
                 sums[1, turn.step] = 1
                 sums[2 + torch.arange(present), turn.updates] = 1
             self._span = self.span.combined(sums)
-            self._turns = [Turn(1, 1, first.clients, 2 + torch.arange(present), first.weights)]
+            self._turns = [first.alone()]
         return []
 
     def utilities(self, members: Tensor) -> Tensor:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from fedworth.games.history import Turn, evenly_spaced, sent_rows
+from fedworth.games.history import Turn, evenly_spaced, sent_rows, travelled
 
 LOCALITY = 0.1  # μ: the price of leaning on a distant anchor
 PULL_CAP = 3  # times the client's longest update
@@ -42,8 +42,7 @@ class Predictor:
 
     def __init__(self, turns: list[Turn], vectors: Tensor, trained: Tensor) -> None:
         self._turns, self.vectors = turns, vectors
-        steps = vectors[[turn.step for turn in turns]]
-        self._globals = steps.cumsum(0) - steps
+        self._globals = travelled(turns, vectors)
 
         sent, by_rounds = sent_rows(turns), defaultdict(list)
         lengths = vectors.norm(dim=1).double()

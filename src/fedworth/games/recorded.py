@@ -14,7 +14,7 @@ from fedworth.evaluators import Network, TestSet, choose_evaluator
 from fedworth.evaluators.metrics import MetricFactory
 from fedworth.games.coalition_servers import ServerReplay
 from fedworth.games.evidence import Evidence, weigh_evidence
-from fedworth.games.history import turns
+from fedworth.games.history import rows_of_global, turns
 from fedworth.games.tested import TestedGame, full_precision
 from fedworth.mixtures import Mixtures, RecordedSpan
 from fedworth.run import Run
@@ -52,19 +52,14 @@ class RecordedGame(TestedGame):
 
         ends = torch.tensor([[False], [True]]).expand(2, len(self.clients))
         recorded = self.start(2)
-        recorded[1, [turn.step for turn in self.turns]] = 1
+        recorded[1, rows_of_global(self.turns, len(self.turns))] = 1
         models = Mixtures(self.span, recorded, self.buffers(ends))
         super().__init__(choose_evaluator(network, rows, metric, models), run.fingerprint)
 
-        self.divisible, self.reads_files = (
-            self.evaluator.name == "general",
-            not self.span.fits or not (self._buffers or self.span).fits,
-        )
-        self._recipe = Recipe(
-            partial(_rebuild, type(self), network.module, rows.examples, metric, seed),
-            (*sorted(run.path.glob("*.safetensors")), run.path / MANIFEST),
-            may_use_gpu=str(device) != "cpu",
-        )
+        self.divisible = self.evaluator.name == "general"
+        self.reads_files = not self.span.fits or not (self._buffers or self.span).fits
+        self._folder, self._metric, self._seed = run.path, metric, seed
+        self._may_use_gpu = str(device) != "cpu"
         self.servers = None if run.server.is_plain else ServerReplay(run, self.turns, self.span)
         notes = self.prepare()
         if unrecorded := network.unrecorded():
@@ -85,7 +80,12 @@ class RecordedGame(TestedGame):
         """Do the work that all coalitions share. Return what the reader of a result should know."""
 
     def recipe(self) -> Recipe:
-        return self._recipe
+        module, test = self.evaluator.network.module, self.evaluator.test.examples
+        return Recipe(
+            partial(_rebuild, type(self), module, test, self._metric, self._seed),
+            (*sorted(self._folder.glob("*.safetensors")), self._folder / MANIFEST),
+            self._may_use_gpu,
+        )
 
     @cached_property
     def coordinates(self) -> Tensor:

@@ -14,6 +14,7 @@ from fedworth.payouts import Payout, pay
 from fedworth.policy import Policy
 from fedworth.report import statements, words
 from fedworth.results import Member, Result
+from fedworth.text import legible
 
 _MOST_CLASSES = 20
 
@@ -102,7 +103,7 @@ def _template(name: str) -> Template:
         undefined=StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,
-        finalize=lambda shown: shown if isinstance(shown, Markup) else words.legible(shown),
+        finalize=lambda shown: shown if isinstance(shown, Markup) else legible(shown),
     )
     environment.globals["words"] = words
     environment.filters |= {"money": words.money, "grouped": "{:,}".format, "percent": "{:z.1%}".format}

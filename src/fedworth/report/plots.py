@@ -13,8 +13,8 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from fedworth.report.words import legible
 from fedworth.results import Result
+from fedworth.text import legible
 
 _INK, _BLUE, _PALE, _RED = "#4a5560", "#0b6aa8", "#c5dcec", "#b4442c"
 _MOST_NAMED = 30

@@ -10,6 +10,7 @@ from fedworth.errors import FedworthError, refusing
 from fedworth.payouts import Payout
 from fedworth.report import words
 from fedworth.results import Result
+from fedworth.text import legible
 
 VERSION = 1  # goes up if any figure's name or wording changes
 _MOST_BYTES = 10**7
@@ -50,7 +51,7 @@ def statement_figures(result: Result, payout: Payout) -> dict[Client, dict[str, 
             "attendance": "; ".join(attended.get(name, ["not recorded"])),
             "warning signs": " ".join(f"{s.client} {s.evidence}" for s in signs.get(name, [])) or "None.",
         }
-        found[name] = {label: words.legible(text) for label, text in (shared | own).items()}
+        found[name] = {label: legible(text) for label, text in (shared | own).items()}
     return found
 
 

@@ -1,7 +1,6 @@
 """Figures and names as text. The terminal, the pages and `verify` share these."""
 
 import math
-import re
 from collections.abc import Callable
 from decimal import Decimal
 
@@ -16,12 +15,6 @@ SIGNS = {
     "weight-jump": "Weight jump",
     "weight-outlier": "Weight out of line",
 }
-# Control characters, and those that reorder the text around them.
-_UNSAFE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
-
-
-def legible(text: object) -> str:
-    return _UNSAFE.sub(lambda match: ascii(match[0])[1:-1], str(text))
 
 
 def money(amount: Decimal) -> str:

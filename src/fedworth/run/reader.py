@@ -78,6 +78,14 @@ class Run:
                 "allow_incomplete=True, or --allow-incomplete on the command line."
             )
 
+    def weights_by_client(self) -> dict[Client, dict[int, float]]:
+        """Each client's weight in the rounds that it took part in, by their numbers."""
+        weights: dict[Client, dict[int, float]] = {client: {} for client in self.clients}
+        for round_ in self.rounds:
+            for client, weight in round_.weights.items():
+                weights[client][round_.number] = weight
+        return weights
+
     def initial(self) -> State:
         """The global model before the first round."""
         return dict(TensorFile(self.path / manifest.INITIAL))

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
+from fedworth.games.history import travelled
 from fedworth.games.recorded import RecordedGame
 
 _STEPS = 64  # the latest ones, which are taken out
@@ -35,8 +36,7 @@ def examine(game: RecordedGame) -> dict[int, list[Update]]:
     """Each client's updates, but for those that are zero."""
     vectors, level = game.coordinates[:-1], game.coordinates[-1]
     steps = vectors[[turn.step for turn in game.turns]]
-    # Exactly zero at first: rounding, once made a unit vector, would pass for a direction.
-    travelled = torch.cat([torch.zeros_like(steps[:1]), steps.cumsum(0)])
+    path = travelled(game.turns, vectors)
     dimensions = max(1, game.span.dimensions)
     window = min(_STEPS, dimensions // 8)
 
@@ -51,9 +51,9 @@ def examine(game: RecordedGame) -> dict[int, list[Update]]:
             continue
         peers, owners = torch.cat([peers, rows])[-_PEERS:], torch.cat([owners, clients])[-_PEERS:]
         # Anyone can send a constant or a multiple of the model, so those are neither training nor echo.
-        trivial = torch.stack([level, vectors[0] + travelled[round_]])
+        trivial = torch.stack([level, vectors[0] + path[round_]])
         earlier = steps[max(0, round_ - window) : round_], steps[: min(1, round_)]
-        known = _basis(torch.cat([trivial, *earlier, travelled[round_, None]]))
+        known = _basis(torch.cat([trivial, *earlier, path[round_, None]]))
         rests, left = _rests(vectors[rows], known)
         echoed = _rests(vectors[rows], _basis(trivial))[1] - left
         echoed *= echoed > (math.sqrt(len(known)) + 4) ** 2 / dimensions * left
