@@ -1,5 +1,6 @@
 import copy
 import itertools
+from functools import partial
 from unittest.mock import Mock
 
 import pytest
@@ -10,9 +11,10 @@ from torch.nn import functional
 import fedworth
 from fedworth.evaluators import choice, fused, perceptron
 from fedworth.evaluators.low_rank import factorise
+from fedworth.games import Replay
 from tests import federations
 from tests.federations import CLASSES, FEATURES, TEST, shapley_by_permutations
-from tests.test_games import plain_or
+from tests.test_games import plain_or, two_classes_each
 
 
 class Own(nn.Module):
@@ -112,6 +114,21 @@ def test_the_compiled_kernel_gives_the_same_values(tmp_path, monkeypatch, widths
     tuned, general = both_ways(tmp_path, monkeypatch, model, test, "or", metric)
     assert kernel.called
     assert tuned.members == general.members
+
+
+def test_a_linear_model_gets_the_same_values_where_bounds_change_only_some_coalitions(tmp_path, monkeypatch):
+    torch.manual_seed(0)
+    data = {client: (inputs.abs(), labels) for client, (inputs, labels) in two_classes_each().items()}
+    trained, test = (
+        federations.train(nn.Linear(FEATURES, CLASSES), rounds=12, data=data),
+        (TEST[0].abs(), TEST[1]),
+    )
+    valued = partial(fedworth.value, trained.record(tmp_path / "run"), trained.model, test, metric="log-loss")
+    tuned = valued().utilities
+    monkeypatch.setattr(choice, "trace_perceptron", lambda *_: None)
+    assert tuned == pytest.approx(valued().utilities, abs=1e-5)
+    monkeypatch.setattr(Replay, "output_layer", lambda _: [])
+    assert 0 < sum(abs(utility - tuned[name]) > 1e-4 for name, utility in valued().utilities.items()) < 14
 
 
 def test_the_compiled_kernel_breaks_ties_as_argmax_does_and_reports_overflow():

@@ -10,7 +10,7 @@ from torch import nn
 
 import fedworth
 from fedworth.evaluators.metrics import find_metric
-from fedworth.games import Replay, replay
+from fedworth.games import FirstReplay, Replay, replay
 from fedworth.mixtures import span
 from fedworth.run.servers import as_rule
 from fedworth.simulation import Federation, Retrain, Training
@@ -84,12 +84,14 @@ def plain_replay(trained, members, rule="fedavg"):
                 (updates[t][client] - updates[s][client]).norm() / (starts[t] - starts[s]).norm()
             )
     kappa = (6 * torch.stack(responses).median()).clamp(0.3, 0.75)
-    x, server = starts[0], Server(rule)
+    is_head = flat({key: torch.full_like(t, key[0] == "2") for key, t in trained.initial.items()}).bool()
+    hidden_pull, output_pull = (0.8, 4 / 3) if rule == "fedavg" else (1, 1)
+    x, stiff, server = starts[0], starts[0], Server(rule)
     for t in range(len(updates)):
-        predicted = {}
+        predicted, stiffer = {}, {}
         for client in members & updates[t].keys():
             if torch.allclose(x, starts[t], rtol=0, atol=1e-6):
-                predicted[client] = updates[t][client]
+                predicted[client] = stiffer[client] = updates[t][client]
                 continue
             anchors = [s for s in range(len(updates)) if client in updates[s]]
             offsets = torch.stack([starts[s] - x for s in anchors])
@@ -98,10 +100,41 @@ def plain_replay(trained, members, rule="fedavg"):
             system = products + torch.diag(0.1 * products.diag() + 1e-10 * products.diag().mean())
             a = torch.linalg.solve(system, torch.ones(len(anchors)).double())
             a /= a.sum()
-            pull = kappa * (a @ offsets)
-            predicted[client] = a @ own + pull * min(1, 3 * own.norm(dim=1).max() / pull.norm())
+            pull = min(hidden_pull * kappa, 3 * own.norm(dim=1).max() / (a @ offsets).norm())
+            predicted[client] = a @ own + pull * (a @ offsets)
+            stiffer[client] = a @ own + pull * output_pull / hidden_pull * (a @ offsets + x - stiff)
         x = x + server.step(mean_step(predicted, weights[t], members))
-    return trained.accuracy(unflat(x, trained.initial))
+        stiff = stiff + mean_step(stiffer, weights[t], members) if rule == "fedavg" else x
+    return trained.accuracy(within_reach(trained, members, unflat(x.where(~is_head, stiff), trained.initial)))
+
+
+def within_reach(trained, members, model):
+    def largest(update):
+        parts = unflat(update, trained.initial)
+        rows = torch.cat([parts["2.weight"], parts["2.bias"][:, None]], dim=1)
+        return torch.stack([-rows.amin(1), rows.amax(1)]).clamp_min(0)
+
+    starts, updates, weights = history(trained)
+    rounds = [t for t in range(len(updates)) if members & updates[t].keys()]
+    gain = sum((after - before).norm() for before, after in itertools.pairwise(starts)) / sum(
+        mean_step(sent, weighted, sent.keys()).norm()
+        for sent, weighted in zip(updates, weights, strict=True)
+        if sent
+    )
+
+    def total(measure, rounds):
+        sent = [{c: measure(update) for c, update in updates[t].items()} for t in rounds]
+        return gain * sum(mean_step(each, weights[t], members) for t, each in zip(rounds, sent, strict=True))
+
+    if members >= set("abcd"):
+        return model
+    down, up = torch.zeros(2, federations.CLASSES) + 8 * total(largest, rounds)
+    centre = unflat(starts[0] + total(torch.clone, rounds[:2]), trained.initial)
+    weight, bias = centre["2.weight"], centre["2.bias"]
+    return model | {
+        "2.weight": model["2.weight"].clamp(weight - down[:, None], weight + up[:, None]),
+        "2.bias": model["2.bias"].clamp(bias - down, bias + up),
+    }
 
 
 PLAIN = {"or": plain_or, "replay": plain_replay, "mr": plain_mr}
@@ -121,6 +154,43 @@ def test_a_game_is_its_definition(tmp_path, game, turnout):
     gain = trained.accuracy(trained.rounds[-1][2]) - trained.accuracy(trained.initial)
     assert sum(result.values.values()) == pytest.approx(gain)
     assert result.evaluations == 16
+
+
+def two_classes_each():
+    inputs, labels = federations.blobs(800, seed=0)
+    held = {c: (labels == place) | (labels == (place + 1) % 4) for place, c in enumerate("abcd")}
+    return {c: (inputs[rows][:100], labels[rows][:100]) for c, rows in held.items()}
+
+
+def test_replay_is_its_definition_where_the_bounds_bite(tmp_path):
+    trained = federations.train(federations.perceptron(), rounds=8, data=two_classes_each())
+    run = trained.record(tmp_path / "run")
+    result = fedworth.value(run, trained.model, TEST)
+    expected = shapley_by_permutations(lambda members: plain_replay(trained, members), "abcd")
+    assert result.values == pytest.approx(expected, abs=1e-9)
+
+
+@pytest.mark.parametrize("outputs", [1, 2])
+def test_a_member_with_one_class_is_not_credited_with_what_the_others_taught(tmp_path, outputs):
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(FEATURES, 32), nn.ReLU(), nn.Linear(32, outputs))
+    (inputs, labels), test = federations.blobs(900, 0, classes=2), federations.blobs(1000, 1, classes=2)
+    data = {"both": (inputs[:500], labels[:500])} | {
+        f"only {label}": (inputs[500:][labels[500:] == label], labels[500:][labels[500:] == label])
+        for label in (0, 1)
+    }
+
+    def loss(logits, labels):
+        return nn.functional.cross_entropy(nn.functional.pad(logits, (2 - outputs, 0)), labels)
+
+    federation = Federation(model, data, test, Training(rounds=15, epochs=1, rate=0.1), loss=loss)
+    run, alone = federation.record(tmp_path / "run"), np.eye(3, dtype=bool)
+    bounded, unbounded = (
+        game(run, model, test, find_metric("accuracy"), 0, "cpu")(alone) for game in (Replay, FirstReplay)
+    )
+    truth = Retrain(federation)(alone)
+    assert (unbounded - truth)[1:].min() > 0.2
+    assert bounded == pytest.approx(truth, abs=0.1)
 
 
 def test_gtg_leaves_out_the_rounds_that_changed_little(tmp_path):
@@ -167,7 +237,7 @@ def test_small_steps_get_a_weaker_pull_and_a_long_run_changes_little_when_shorte
     assert result.values == pytest.approx(
         shapley_by_permutations(lambda s: plain_replay(trained, s), "abcd"), abs=3e-4
     )
-    assert Replay(run, trained.model, TEST, find_metric("accuracy"), 0, "cpu")._predictor.pull == 0.3
+    assert Replay(run, trained.model, TEST, find_metric("accuracy"), 0, "cpu")._predictor.pull == 0.8 * 0.3
     monkeypatch.setattr(replay, "_ALONG_PATH", 12)
     monkeypatch.setattr(replay, "_ACROSS_PATH", 100)
     monkeypatch.setattr(replay, "_HELD_WEIGHTS", 3000)

@@ -25,3 +25,9 @@ def test_a_result_and_its_statements_of_version_1_verify():
     checked = fedworth.verify(STORED / "result.json", STORED / "statements")
     assert checked.statements == ("client-1",)
     assert sum(checked.payout.amounts.values()) == Decimal("1000.00")
+
+
+def test_a_result_by_the_first_revision_of_replay_is_rescored_by_that_revision():
+    saved, run = fedworth.Result.load(STORED / "replay-1/result.json"), STORED / "replay-1/run"
+    assert fedworth.verify(saved, run=run).largest_difference < 1e-6
+    assert fedworth.value(run).values != pytest.approx(saved.values, abs=0.01)

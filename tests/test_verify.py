@@ -9,7 +9,6 @@ import fedworth
 from fedworth import FedworthError, Policy
 from fedworth.estimators import ESTIMATORS
 from fedworth.estimators.recompute import recompute
-from fedworth.games import GAMES
 from fedworth.report import write_report
 from tests import federations
 from tests.federations import TEST
@@ -121,15 +120,15 @@ def test_forged_utilities_pass_alone_and_fail_against_the_run(result, rescore):
     assert rescore(forged(result, lambda members: 1 / 400 * (members == 0b0011))).largest_difference > 0
 
 
-def test_rescoring_needs_the_same_run_test_set_and_method(result, rescore, tmp_path, monkeypatch):
+def test_rescoring_needs_the_same_run_test_set_and_method(result, rescore, tmp_path):
     with pytest.raises(FedworthError, match="not the result's test set"):
         rescore(result, test=federations.blobs(400, seed=5))
     with pytest.raises(FedworthError, match="not the result's run"):
         rescore(result, run=federations.train(federations.perceptron(), rounds=1).record(tmp_path / "other"))
-    monkeypatch.setattr(GAMES["replay"], "revision", result.revision + 1, raising=False)
-    assert fedworth.verify(result).coalitions == 16
-    with pytest.raises(FedworthError, match=f"made by revision {result.revision} of the game replay"):
-        rescore(result)
+    later = result.model_copy(update={"revision": result.revision + 1})
+    assert fedworth.verify(later).coalitions == 16
+    with pytest.raises(FedworthError, match=f"made by revision {later.revision} of the game replay"):
+        rescore(later)
 
 
 def test_rescoring_finds_a_deleted_warning_sign(rescore, tmp_path):

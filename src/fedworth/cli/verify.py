@@ -9,6 +9,7 @@ from fedworth.cli.pay import ResultFile, load_result
 from fedworth.cli.value import Label, Model, Test, load_inputs
 
 if TYPE_CHECKING:
+    from fedworth.results import Result
     from fedworth.verification import Verification
 
 
@@ -47,12 +48,13 @@ def verify(
         show_payout(found.payout, loaded)
     else:
         warn(found.policy_warning)
-    say(f"Result {found.result_sha256}", *_findings(found, len(loaded.members)))
+    say(f"Result {found.result_sha256}", *_findings(found, loaded))
 
 
-def _findings(found: "Verification", members: int) -> list[str]:
+def _findings(found: "Verification", result: "Result") -> list[str]:
     lines = [
-        f"Checked: the values of {members:,} members follow from the {found.coalitions:,} saved utilities."
+        f"Checked: the values of {len(result.members):,} members follow from the "
+        f"{found.coalitions:,} saved utilities."
     ]
     if found.payout and found.statements:
         amounts, currency = found.payout.amounts, found.payout.policy.currency or ""
@@ -69,6 +71,6 @@ def _findings(found: "Verification", members: int) -> list[str]:
         ]
     return [
         *lines,
-        "Checked: every coalition was rescored from the run and the test set. "
-        f"The largest difference was {found.largest_difference:.2g}.",
+        f"Checked: every coalition was rescored from the run and the test set, by revision {result.revision} "
+        f"of {result.game}. The largest difference was {found.largest_difference:.2g}.",
     ]

@@ -24,7 +24,7 @@ def choose_evaluator(network: Network, test: TestSet, metric: MetricFactory, end
             raise FedworthError(f"The run's {name} model gives non-finite outputs on the test set.")
     scorer = metric(test, expected)
 
-    varying = [*ends.span.shapes, *(ends.buffers.span.shapes if ends.buffers else ())]
+    varying = [*ends.span.shapes, *(ends.apart.span.shapes if ends.apart else ())]
     perceptron = None
     if not network.prepares_for_eval:
         with network.fixed_randomness():

@@ -5,6 +5,7 @@ mixed for each model, in blocks that stay in the processor's cache. Later layers
 """
 
 from collections.abc import Iterator
+from dataclasses import replace
 from weakref import WeakKeyDictionary
 
 import torch
@@ -51,14 +52,28 @@ class PerceptronEvaluator(Evaluator):
         later = sum(self.network.tensors[key].numel() for key in self._later_keys)
         return 2 * self.test.rows * (self._units * self._inputs / 8 + later)
 
+    def _scores(self, models: Mixtures) -> Tensor:
+        if models.is_plain(self._first.tensors):
+            return super()._scores(models)
+        # A linear model has bounds on its first layer. Those models that they leave alone can still be mixed.
+        free = replace(models, bounds=None)
+        held, mixed = (each.stacked(self._first.tensors) for each in (models, free))
+        changed = torch.stack([(held[key] != mixed[key]).flatten(1).any(1) for key in held]).any(0)
+        parts = [part for part in (free[~changed], models[changed]) if len(part)]
+        return torch.cat(list(map(super()._scores, parts)))[changed.argsort(stable=True).argsort()]
+
     def outputs(self, models: Mixtures) -> Iterator[Outputs]:
         later = self._tensors(models, self._later_keys)
-        mixing, basis = self._factorise(models)
+        factors = self._factorise(models) if models.is_plain(self._first.tensors) else None
+        if factors is None:
+            yield from self._in_torch(len(models), self._tensors(models, self._first.tensors), None, later)
+            return
+        mixing, basis = factors
         first = self._tensors(Mixtures(models.span, basis), self._first.tensors, origin=basis[:, 0])
         fusable = (
             len(self._relu_layers) > 1 and self._features.is_cpu and self._features.dtype == torch.float32
         )
-        if mixing is not None and fusable and self._job(models) > COMPILED_JOB:
+        if fusable and self._job(models) > COMPILED_JOB:
             yield from self._fused(first, mixing, later)
         else:
             yield from self._in_torch(len(models), first, mixing, later)
@@ -71,7 +86,7 @@ class PerceptronEvaluator(Evaluator):
             (first[self._first.weight], first.get(self._first.bias or "")),
             self._rest[2 * len(layers) :],
         )
-        only_guesses = self.metric.needs_only_guesses and not last_steps and self._ends.shape[1] > 1
+        only_guesses = self.metric.needs_only_guesses and not last_steps and self.output_count > 1
         for rows, values in fused_outputs(self._features, basis, mixing, layers, only_guesses):
             yield Outputs(slice(None), rows, apply_stacked(last_steps, values, later), only_guesses)
 
@@ -93,12 +108,12 @@ class PerceptronEvaluator(Evaluator):
     def _job(self, models: Mixtures) -> int:
         return len(models) * self.test.rows * self._units * self._inputs
 
-    def _factorise(self, models: Mixtures) -> tuple[Tensor | None, Tensor]:
-        """`mixing @ basis` in place of the coefficients; no mixing where that would not be quicker."""
+    def _factorise(self, models: Mixtures) -> tuple[Tensor, Tensor] | None:
+        """`mixing @ basis` in place of the coefficients, if that is quicker."""
         # Mixing costs rank · (inputs + models) for each unit and row, against inputs · models.
         most = min(self._inputs * len(models) // (self._inputs + len(models)) - 2, _SKETCH_WIDTH // 3)
         if most < 1:
-            return None, models.coefficients
+            return None
         factors = factorise(
             models.coefficients[:, 1:],
             self._coordinates_of(models.span)[1:-1],
@@ -106,7 +121,7 @@ class PerceptronEvaluator(Evaluator):
             most,
         )
         if factors is None:
-            return None, models.coefficients
+            return None
         mixing, basis = factors
         mixing = torch.cat([models.coefficients[:, :1], mixing], dim=1)
         return mixing.to(self._features), torch.block_diag(basis.new_ones(1, 1), basis)

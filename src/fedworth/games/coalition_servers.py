@@ -69,6 +69,16 @@ class ServerReplay:
         turn = self._turns[round_]
         return turn.shares(members).to(self.vectors) @ self.vectors[turn.updates]
 
+    def gain(self) -> float:
+        """How far the run's own server stepped for each unit of its mean updates."""
+        stepped = sum(self.vectors[turn.step].norm() for turn in self._turns)
+        means = (
+            turn.weights.to(self.vectors) @ self.vectors[turn.updates] / turn.weights.sum()
+            for turn in self._turns
+        )
+        sent = sum(mean.norm() for mean in means)
+        return float(stepped / sent) if sent else 1.0
+
     def walk(self, members: Tensor, mean_update: MeanUpdate) -> Tensor:
         """Where each coalition ends, from the initial model, if its members send `mean_update`."""
         servers = CoalitionServers(self._rule, len(members))

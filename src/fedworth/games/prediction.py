@@ -40,7 +40,7 @@ class Move:
 class Predictor:
     """`vectors` stand for the rows of the run's span. Positions are measured from the initial model."""
 
-    def __init__(self, turns: list[Turn], vectors: Tensor, trained: Tensor) -> None:
+    def __init__(self, turns: list[Turn], vectors: Tensor, trained: Tensor, part_of_pull: float) -> None:
         self._turns, self.vectors = turns, vectors
         self._globals = travelled(turns, vectors)
 
@@ -57,7 +57,7 @@ class Predictor:
             cohort = _Cohort(torch.tensor(clients), torch.tensor(rounds), updates)
             for round_ in rounds:
                 self._cohorts[round_].append(cohort)
-        self.pull = self._pull([rows for client, rows in sent.items() if trained[client]])
+        self.pull = part_of_pull * self._pull([rows for client, rows in sent.items() if trained[client]])
 
     def _pull(self, histories: list[dict[int, int]]) -> float:
         """κ, from how much updates changed for each unit that the global model moved.

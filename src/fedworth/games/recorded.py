@@ -106,7 +106,7 @@ class RecordedGame(TestedGame):
         """The models at the initial one plus each row of `displacements`, [models, parameters]."""
         assert self.servers
         return replace(
-            Mixtures.displaced(self.servers.vectors[0], displacements, self.span.shapes), buffers=buffers
+            Mixtures.displaced(self.servers.vectors[0], displacements, self.span.shapes), apart=buffers
         )
 
     def buffers(self, members: Tensor, rounds: slice = slice(None)) -> Mixtures | None:

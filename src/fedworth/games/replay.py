@@ -1,14 +1,20 @@
 """Replay: predict what each member would have sent from where the coalition really stands."""
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 
-from fedworth.games.prediction import ANCHORS, Predictor
+from fedworth.games.prediction import ANCHORS, Move, Predictor
+from fedworth.games.reach import Reach
 from fedworth.games.recorded import RecordedGame
 from fedworth.mixtures import Mixtures
 
+# The output layer settles sooner than those below it. These are their pulls, as parts of κ.
+_HIDDEN_PULL, _OUTPUT_PULL = 0.8, 4 / 3
 _HELD_WEIGHTS = 2**23
 _ALONG_PATH, _ACROSS_PATH = 128, 384  # dimensions kept of a long run
+History = list[tuple[Tensor, list[Move]]]  # for each round: who retraced it, and how the others moved
 
 
 class Replay(RecordedGame):
@@ -19,14 +25,19 @@ class Replay(RecordedGame):
     """
 
     name = "replay"
+    revision = 2
+
+    def output_layer(self) -> list[str]:
+        return self.evaluator.network.output_layer(self.span.shapes, self.evaluator.output_count)
 
     def prepare(self) -> list[str]:
-        vectors = (
-            self.servers.vectors
-            if self.servers
-            else _shortened(self.coordinates[:-1], [turn.step for turn in self.turns])
-        )
-        self._predictor = Predictor(self.turns, vectors, self.evidence.trained)
+        trained, head = self.evidence.trained, self.span.only(self.output_layer())
+        gain = self.servers.gain() if self.servers else 1
+        self._reach = Reach(self.turns, head, trained, gain) if head.shapes else None
+        self._stiffer = head if 0 < head.parameters < self.span.parameters and not self.servers else None
+        steps = [turn.step for turn in self.turns]
+        vectors = self.servers.vectors if self.servers else _shortened(self.coordinates[:-1], steps)
+        self._predictor = Predictor(self.turns, vectors, trained, _HIDDEN_PULL if self._stiffer else 1)
         self._untrained = self.evidence.untrained
         rounds = (
             torch.cat([turn.clients for turn in self.turns]).bincount(minlength=len(self.clients)).double()
@@ -54,23 +65,29 @@ class Replay(RecordedGame):
         return torch.where(members.all(1, keepdim=True) | (joined & ~helped), scores, without)
 
     def _replayed(self, members: Tensor) -> Tensor:
-        buffers = self.buffers(members)
+        bounds = self._reach.bounds(members) if self._reach else None
+        return self.evaluator.scores(replace(self._models(members), bounds=bounds))
+
+    def _models(self, members: Tensor) -> Mixtures:
+        apart = self.buffers(members)
         if self.servers:
-            return self.evaluator.scores(
-                self.displaced(self.servers.walk(members, self._mean_update), buffers)
-            )
+            return self.displaced(self.servers.walk(members, self._mean_update), apart)
         # Each member's weights on its anchors are held for every round, so few coalitions go at once.
         held = (members.double() @ self._anchor_weights_held).cumsum(0) // _HELD_WEIGHTS
         parts = members.split(held.unique_consecutive(return_counts=True)[1].tolist())
-        coefficients = torch.cat([self._coefficients(part) for part in parts])
-        return self.evaluator.scores(Mixtures(self.span, coefficients, buffers))
+        pulls = [1, _OUTPUT_PULL / _HIDDEN_PULL] if self._stiffer else [1]
+        found = [
+            [self._coefficients(history, pull) for pull in pulls] for history in map(self._history, parts)
+        ]
+        whole, *head = map(torch.cat, zip(*found, strict=True))
+        return Mixtures(self.span, whole, Mixtures(self._stiffer, head[0], apart) if self._stiffer else apart)
 
     def _mean_update(self, round_: int, members: Tensor, position: Tensor) -> Tensor:
         return self._predictor.mean_update(self._predictor.moves(round_, members, position), position)
 
-    def _coefficients(self, members: Tensor) -> Tensor:
-        vectors, steps = self._predictor.vectors, [turn.step for turn in self.turns]
-        position, history = vectors.new_zeros(len(members), vectors.shape[1]), []
+    def _history(self, members: Tensor) -> History:
+        vectors, history = self._predictor.vectors, []
+        position = vectors.new_zeros(len(members), vectors.shape[1])
         on_track = torch.ones(len(members), dtype=torch.bool)
         for round_, turn in enumerate(self.turns):
             # A coalition that has lacked nobody so far retraces the run.
@@ -78,23 +95,36 @@ class Replay(RecordedGame):
             moves = self._predictor.moves(round_, members & ~on_track[:, None], position)
             position += self._predictor.mean_update(moves, position)
             position[on_track] += vectors[turn.step]
-            history.append((turn, on_track, moves))
+            history.append((on_track, moves))
+        return history
 
+    def _coefficients(self, history: History, pull: float) -> Tensor:
+        """Where the moves lead if their pulls are `pull` times as strong."""
+        count, steps = len(history[0][0]), [turn.step for turn in self.turns]
+        coefficients = self.start(count)
+        on_globals, kept = coefficients.new_zeros(count, len(steps)), coefficients.new_ones(count, 1)
         # Backwards, since each round's pull keeps only a part of all that came before it.
-        coefficients, on_globals = self.start(len(members)), vectors.new_zeros(len(members), len(steps))
-        kept = vectors.new_ones(len(members), 1)
-        for turn, retraced, moves in reversed(history):
-            coefficients[:, turn.step] = kept[:, 0] * retraced
+        for step, (retraced, moves) in zip(reversed(steps), reversed(history), strict=True):
+            coefficients[:, step] = kept[:, 0] * retraced
             pulled = torch.zeros_like(kept)
             for move in moves:
                 rows = move.coalitions[:, None]
                 coefficients[rows, move.updates] += kept[move.coalitions] * move.on_updates
-                on_globals[rows, move.anchors] += kept[move.coalitions] * move.on_anchors
-                pulled[move.coalitions] += move.on_anchors.sum(1, keepdim=True)
+                on_globals[rows, move.anchors] += pull * kept[move.coalitions] * move.on_anchors
+                pulled[move.coalitions] += pull * move.on_anchors.sum(1, keepdim=True)
             kept *= 1 - pulled
         # A round's global model holds the steps of all rounds before it.
         coefficients[:, steps] += on_globals.sum(1, keepdim=True) - on_globals.cumsum(1)
         return coefficients
+
+
+class FirstReplay(Replay):
+    """Saved results name this revision, which treats the output layer as any other."""
+
+    revision = 1
+
+    def output_layer(self) -> list[str]:
+        return []
 
 
 def _shortened(vectors: Tensor, steps: list[int]) -> Tensor:

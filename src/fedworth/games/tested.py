@@ -55,4 +55,4 @@ class TestedGame(Game):
         return self.utilities(torch.tensor(coalitions)).numpy()
 
     def identity(self) -> str:
-        return digest([self._source, self.provenance, *self.evaluator.ingredients()])
+        return digest([self._source, self.revision, self.provenance, *self.evaluator.ingredients()])

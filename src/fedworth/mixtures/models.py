@@ -11,12 +11,34 @@ from fedworth.run.states import State
 
 
 @dataclass(frozen=True)
+class Bounds:
+    """How far a layer may lie below and above `centre`, for each of its outputs."""
+
+    centre: "Mixtures"
+    down: Tensor  # [models, outputs]
+    up: Tensor
+
+    def __getitem__(self, models: slice | Tensor) -> "Bounds":
+        return Bounds(self.centre[models], self.down[models], self.up[models])
+
+    def clamped(self, stacks: State) -> State:
+        clamped = dict(stacks)
+        for key, centre in self.centre.stacked(stacks).items():
+            down, up = (
+                end.view(*end.shape, *[1] * (centre.ndim - 2)).to(centre) for end in (self.down, self.up)
+            )
+            clamped[key] = stacks[key].clamp(centre - down, centre + up)
+        return clamped
+
+
+@dataclass(frozen=True)
 class Mixtures:
-    """Model j is `coefficients[j] @ span`. For parameters, the first coefficient is always 1."""
+    """Model j is `coefficients[j] @ span`, within `bounds`. For parameters, the first coefficient is 1."""
 
     span: Span
     coefficients: Tensor  # [models, span.rows], float64
-    buffers: "Mixtures | None" = None  # mixed by a rule of their own, from a span of their own
+    apart: "Mixtures | None" = None  # tensors that follow a rule of their own, such as buffers
+    bounds: Bounds | None = None
 
     @classmethod
     def of(cls, initial: State, stacks: State, dtype: torch.dtype) -> "Mixtures":
@@ -43,12 +65,20 @@ class Mixtures:
     def __len__(self) -> int:
         return len(self.coefficients)
 
-    def __getitem__(self, models: slice) -> "Mixtures":
-        return Mixtures(self.span, self.coefficients[models], self.buffers[models] if self.buffers else None)
+    def __getitem__(self, models: slice | Tensor) -> "Mixtures":
+        apart, bounds = self.apart, self.bounds
+        return Mixtures(
+            self.span, self.coefficients[models], apart and apart[models], bounds and bounds[models]
+        )
+
+    def is_plain(self, keys: Collection[str]) -> bool:
+        """Whether the coefficients alone give these tensors."""
+        others = filter(None, [self.apart, self.bounds.centre if self.bounds else None])
+        return all(other.span.shapes.keys().isdisjoint(keys) for other in others)
 
     def stacked(self, keys: Collection[str] | None = None) -> State:
         """The models' tensors, stacked along a new first dimension: all of them, or those among `keys`."""
-        wanted = [key for key in self.span.shapes if keys is None or key in keys]
-        return self.span.combine(self.coefficients, wanted) | (
-            self.buffers.stacked(keys) if self.buffers else {}
-        )
+        stacks = self.apart.stacked(keys) if self.apart else {}
+        wanted = [key for key in self.span.shapes if key not in stacks and (keys is None or key in keys)]
+        stacks |= self.span.combine(self.coefficients, wanted)
+        return self.bounds.clamped(stacks) if self.bounds else stacks

@@ -1,5 +1,6 @@
 """Vectors in parameter space that need not fit in memory."""
 
+import copy
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
@@ -49,6 +50,12 @@ class Span(ABC):
     def combined(self, coefficients: Tensor) -> "Span":
         """The span of those combinations."""
         return _Combined(self, coefficients).held()
+
+    def only(self, keys: Sequence[str]) -> "Span":
+        """The same rows at `keys` alone."""
+        part = copy.copy(self)
+        Span.__init__(part, self.rows, {key: self.shapes[key] for key in keys}, self.dtype)
+        return part.held()
 
     def held(self) -> "Span":
         """The same span, in memory if it is small."""

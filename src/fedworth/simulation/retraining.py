@@ -86,7 +86,7 @@ class _Retraining(TestedGame):
         mixtures = Mixtures.displaced(start, flat - start, {key: initial[key].shape for key in parameters})
         return replace(
             mixtures,
-            buffers=Mixtures.of(initial, {key: models[key] for key in buffers}, self._dtype)
+            apart=Mixtures.of(initial, {key: models[key] for key in buffers}, self._dtype)
             if buffers
             else None,
         )

@@ -10,7 +10,7 @@ from fedworth.estimators.ledger import Ledger
 from fedworth.estimators.recompute import saved_coalitions
 from fedworth.evaluators.metrics import METRICS, MetricChoice, find_metric
 from fedworth.files import PathLike
-from fedworth.games import GAMES
+from fedworth.games import GAMES, REVISIONS
 from fedworth.games.roster import Rostered, payees
 from fedworth.games.signs import warning_signs
 from fedworth.policy import Policy
@@ -29,11 +29,11 @@ def rescore(
     result: Result, run: PathLike | Run, model: Any, test: Any, metric: MetricChoice | None, device: Any
 ) -> float:
     """Score every coalition again, and return the largest difference."""
-    game_type = choose("recorded game", str(result.game), GAMES)
-    if (revision := game_type.revision) != result.revision:
+    latest = choose("recorded game", str(result.game), GAMES)
+    if not (game_type := REVISIONS.get((latest.name, result.revision or 0))):
         raise FedworthError(
             f"The result's own figures hold, but this release cannot rescore it: it was made by revision "
-            f"{result.revision} of the game {result.game}, and this is revision {revision}. "
+            f"{result.revision} of the game {result.game}, and this is revision {latest.revision}. "
             f"Rescore with fedworth {result.library}."
         )
     if metric is None and result.metric not in METRICS:
