@@ -135,6 +135,6 @@ def test_files_that_cannot_be_read(tmp_path, read, monkeypatch):
     for name in ("absent.csv", "text.xlsx", "."):
         with pytest.raises(FedworthError, match="Cannot read"):
             read_sheet(tmp_path / name, NEEDS)
-    monkeypatch.setattr(sheets, "MOST_BYTES", 5)
+    monkeypatch.setattr(sheets.reading, "MOST_BYTES", 5)
     with pytest.raises(FedworthError, match="limit"):
         read("client,weight\na,1\n")

@@ -59,5 +59,5 @@ def test_reproduce_writes_its_tables_and_plots_and_resumes(cli, tmp_path, monkey
     for study in (paper, fidelity):
         monkeypatch.setattr(study, "federate", None)
     assert json.loads(cli(*command, "--json")[1])["scaled_down"] is True
-    assert "other data or settings" in cli(*command, "--seed", 1)[2]
+    assert "other data, settings or methods" in cli(*command, "--seed", 1)[2]
     assert "not empty" in cli("reproduce", tmp_path, "--data", "digits")[2]

@@ -9,4 +9,4 @@ GAMES: dict[str, type[RecordedGame]] = {game.name: game for game in (Replay, One
 # Every definition that a saved result can name.
 REVISIONS = {(game.name, game.revision): game for game in GAMES.values()} | {("replay", 1): FirstReplay}
 
-__all__ = ["GAMES", "REVISIONS", "RecordedGame"]
+__all__ = ["GAMES", "REVISIONS", "RecordedGame", "Replay"]

@@ -7,16 +7,15 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
-from fedworth.games.history import Turn, evenly_spaced, rows_of_global, sent_rows, travelled
+from fedworth.games.history import Turn, evenly_spaced, sent_rows, travelled
+from fedworth.games.structure import ROUNDING, can_show_structure, is_structured
 from fedworth.mixtures import Span
 
 ROOMY = 256  # in fewer parameters than this, training and noise point in much the same directions
 _FAINT = 0.1
 _HONEST = 0.2  # a cosine that honest clients nearly always pass
 _STEADY = 0.5
-_STANDS_OUT = 1.3
-_ROUNDING = 1e-5
-_LARGEST_LAYER, _SUSPECTS_AT_ONCE = 2**22, 8
+_SUSPECTS_AT_ONCE = 8
 _EXAMINED = 16  # updates of each client
 _COMPARED = 1024  # updates of the others
 
@@ -65,11 +64,11 @@ def weigh_evidence(turns: list[Turn], span: Span, coordinates: Tensor, clients: 
     if not trained.any():  # nobody to compare with
         return Evidence(steady, empty)
     noise = ~trained & ~steady & compared & ((likeness <= _HONEST) | (sent > 2))
-    noise &= span.dimensions >= ROOMY or any(map(_can_show_structure, span.shapes.values()))
+    noise &= span.dimensions >= ROOMY or any(map(can_show_structure, span.shapes.values()))
     # A client whose classes nobody else holds resembles nobody either.
     for suspects in (noise & ~empty).nonzero().flatten().split(_SUSPECTS_AT_ONCE):
         firsts = [_first_sizeable(history[client], vectors) for client in suspects.tolist()]
-        noise[suspects] = ~_is_structured(span, turns, firsts)
+        noise[suspects] = ~is_structured(span, turns, firsts)
     return Evidence(trained, noise | (empty & ~steady))
 
 
@@ -77,36 +76,6 @@ def _first_sizeable(rows: dict[int, int], vectors: Tensor) -> tuple[int, int]:
     """An early update's round and row. Later, the model itself holds the client's noise."""
     lengths = vectors[list(rows.values())].norm(dim=1)
     return list(rows.items())[int((lengths >= lengths.max() / 2).nonzero()[0])]
-
-
-def _can_show_structure(shape: torch.Size) -> bool:
-    """Whether a single direction in a layer of this shape would stand well clear of noise."""
-    return len(shape) > 1 and shape[0] ** -0.5 + shape[1:].numel() ** -0.5 < 0.6
-
-
-def _is_structured(span: Span, turns: list[Turn], updates: list[tuple[int, int]]) -> Tensor:
-    """For each (round, row): does a layer's update have a direction that stands out, as gradients do?
-
-    The largest singular value of m × n noise is close to (√m + √n) times its spread.
-    """
-    rows = torch.zeros(2, len(updates), span.rows)
-    for place, (round_, row) in enumerate(updates):
-        rows[0, place, row] = 1
-        rows[1, place, rows_of_global(turns, round_)] = 1
-    layers = [key for key, shape in span.shapes.items() if len(shape) > 1 and shape.numel() <= _LARGEST_LAYER]
-    found = torch.zeros(len(updates), dtype=torch.bool)
-    for stack in span.combine(rows.flatten(0, 1), layers[:2] + layers[2:][-2:]).values() if updates else ():
-        both = stack.flatten(2)[:, :256, :1024].double()
-        update, model = (both - both.mean((1, 2), keepdim=True)).chunk(2)
-        along = (update * model).sum((1, 2), keepdim=True) / model.square().sum(
-            (1, 2), keepdim=True
-        ).clamp_min(1e-300)
-        rest = update - along * model
-        spread = rest.square().mean((1, 2)).sqrt()
-        edge = spread * sum(size**0.5 for size in rest.shape[1:])
-        is_real = spread > _ROUNDING * model.square().mean((1, 2)).sqrt()
-        found |= is_real & (torch.linalg.matrix_norm(rest, ord=2) > _STANDS_OUT * edge)
-    return found
 
 
 def _news(updates: Tensor, models: Tensor, level: Tensor) -> Tensor:
@@ -120,7 +89,7 @@ def _news(updates: Tensor, models: Tensor, level: Tensor) -> Tensor:
         for vector in (model, update):
             rest = vector - known @ vector @ known
             rest -= known @ rest @ known
-            is_new = rest.norm() > _ROUNDING * (vector.norm() + model.norm() / 100)
+            is_new = rest.norm() > ROUNDING * (vector.norm() + model.norm() / 100)
             known = torch.cat([known, normalize(rest, dim=0, eps=1e-300)[None] * is_new])
         news.append(known[-1])
     return torch.stack(news)

@@ -9,13 +9,13 @@ from typing import Any, SupportsFloat
 
 from fedworth.clients import Client, as_client
 from fedworth.errors import FedworthError, refusing
+from fedworth.payouts.idle import refuse_undecided, sampling_noise, weightless, without_training
 from fedworth.payouts.payout import Payout
 from fedworth.payouts.tariff import find_tariff, in_whole_units
 from fedworth.policy import Policy, PolicyChoice, as_policy
 from fedworth.policy.money import Amount, as_money, to_units
 from fedworth.results import Result, Sign
 
-_ROUNDING = 1e-9  # of the gain: what floating point may leave of a value of zero
 _NOISE = "It sent only zeros or noise, and its value is within sampling error of zero, so it counts as zero."
 
 
@@ -29,7 +29,7 @@ def pay(values: Result | Mapping[Any, SupportsFloat], pot: Amount, policy: Polic
     policy = as_policy(policy) or (result and result.policy) or Policy()
     units = to_units(pot, policy.decimals, "The pot")
     worth = _worth(values, policy)
-    idle = _without_training(result) if result else {}
+    idle = without_training(result) if result else {}
     rulings = _rulings(policy, worth, idle)
     remarks: dict[Client, list[str]] = {member: [] for member in worth}
     for member, ruling in rulings.items():
@@ -40,10 +40,10 @@ def pay(values: Result | Mapping[Any, SupportsFloat], pot: Amount, policy: Polic
                 remarks[member].append(
                     "But replay gives zeros and noise no value, which a ruling does not change."
                 )
-    noise = {m for m in _sampling_noise(result, idle) if m not in rulings} if result else set()
+    noise = {m for m in sampling_noise(result, idle) if m not in rulings} if result else set()
     for member in noise:
         remarks[member].append(_NOISE)
-    for member in _weightless(result) if result else ():
+    for member in weightless(result) if result else ():
         remarks[member].append("The server gave it no weight in any round, so its value is zero.")
         noise.add(member)
 
@@ -54,7 +54,7 @@ def pay(values: Result | Mapping[Any, SupportsFloat], pot: Amount, policy: Polic
     claims = {member: max(value + shift, Fraction()) for member, value in counted.items()}
     tariff = find_tariff(list(claims.values()), units, policy)
     paid = dict.fromkeys(worth, 0) | in_whole_units(tariff, claims)
-    _refuse_undecided({m: signs for m, signs in idle.items() if paid[m] and m not in rulings}, paid, policy)
+    refuse_undecided({m: signs for m, signs in idle.items() if paid[m] and m not in rulings}, paid, policy)
 
     for member, claim in claims.items():
         unbounded = tariff.base + tariff.rate * claim
@@ -112,40 +112,6 @@ def _exact(client: object, value: SupportsFloat) -> Fraction:
         return Fraction(value if isinstance(value, Decimal) else float(value))
 
 
-def _without_training(result: Result) -> dict[Client, list[Sign]]:
-    """The members who would be paid for a client that shows no training, and the evidence."""
-    found = {}
-    for member, signs in result.signs_by_member.items():
-        grave = [sign for sign in signs if sign.no_training]
-        empty = {sign.client for sign in grave if sign.kind == "no-update"}
-        # Replay gives zeros and noise no credit, so such an id adds nothing to a payee who also trains.
-        if result.game == "replay" and any(
-            entry.member == member and entry.client not in empty for entry in result.attendance
-        ):
-            grave = [sign for sign in grave if sign.client not in empty]
-        if grave:
-            found[member] = grave
-    return found
-
-
-def _sampling_noise(result: Result, idle: Mapping[Client, list[Sign]]) -> list[Client]:
-    """Senders of zeros or noise whose value is positive by chance. Under replay it can be nothing else."""
-    slack = _ROUNDING * (result.everyone - result.nobody)
-    return [
-        member.client
-        for member in result.members
-        if member.client in idle
-        and all(sign.kind == "no-update" for sign in idle[member.client])
-        and 0 < member.value <= (math.inf if result.game == "replay" else member.sampling + slack)
-    ]
-
-
-def _weightless(result: Result) -> set[Client]:
-    """Sampling leaves even these a value that is not quite zero."""
-    counted = {entry.member for entry in result.attendance if entry.counted}
-    return {entry.member for entry in result.attendance} - counted
-
-
 def _rulings(
     policy: Policy, members: Mapping[Client, Fraction], idle: Mapping[Client, list[Sign]]
 ) -> dict[Client, str]:
@@ -165,16 +131,6 @@ def _shift(values: Mapping[Client, Fraction], policy: Policy) -> Fraction:
             'negative = "refuse". Exclude it under [rulings], or change that term.'
         )
     return max(-values[lowest], Fraction()) if policy.negative == "shift" else Fraction()
-
-
-def _refuse_undecided(idle: Mapping[Client, list[Sign]], paid: Mapping[Client, int], policy: Policy) -> None:
-    for member, signs in idle.items():
-        others = f" The same holds for {len(idle) - 1:,} more, listed by `value`." * (len(idle) > 1)
-        raise FedworthError(
-            f"{member!r} would be paid {as_money(paid[member], policy.decimals):,f} without showing training "
-            f"of its own: {' '.join(map(str, signs))}{others} Decide in the policy: under [rulings], write "
-            f'"{member}" = "exclude" or "pay". `fedworth policy` writes one to start from.'
-        )
 
 
 def _agreed(result: Result) -> str | None:

@@ -20,7 +20,7 @@ class Notebook:
             if (self._parts / _SETTINGS).exists():
                 if json.loads((self._parts / _SETTINGS).read_bytes()) != settings:
                     raise FedworthError(
-                        f"{folder} holds results for other data or settings. Choose another folder."
+                        f"{folder} holds results for other data, settings or methods. Choose another folder."
                     )
             elif folder.exists() and any(entry != self._parts for entry in folder.iterdir()):
                 raise FedworthError(f"{folder} is not empty. Choose a new or empty folder.")

@@ -10,6 +10,7 @@ from torch.nn.functional import avg_pool2d
 
 from fedworth.errors import FedworthError, whole_number
 from fedworth.evaluators.network import find_device
+from fedworth.games import Replay
 from fedworth.run.states import digest
 from fedworth.simulation import Data, Training
 from fedworth.studies import crowd, fidelity, paper, plots
@@ -27,9 +28,8 @@ class Reproduction:
             whole_number("The seed", seed, least=0),
             str(find_device(device)),
         )
-        self._notebook = Notebook(
-            folder, {"data": digest([*data.train, *data.test]), "quick": quick, "seed": seed}
-        )
+        settings = {"data": digest([*data.train, *data.test]), "quick": quick, "seed": seed}
+        self._notebook = Notebook(folder, settings | {"replay": Replay.revision})
         self._whole = self._data = data
         if quick:
             kept = np.random.default_rng(seed).permutation(len(data.test[1]))[:_QUICK_TEST_ROWS]

@@ -1,80 +1,22 @@
-"""What a valuation found."""
+"""Shapley values, and how they were made."""
 
 import math
 from importlib import import_module
 from pathlib import Path
-from typing import TYPE_CHECKING, ClassVar, Literal, Self, cast
+from typing import TYPE_CHECKING, ClassVar, Self, cast
 
 from pydantic import Field, model_validator
 
 from fedworth.clients import Client
 from fedworth.errors import FedworthError, refusing
-from fedworth.files import Document, PathLike, Record, check_writable, write_atomically
+from fedworth.files import Document, PathLike, check_writable, write_atomically
 from fedworth.policy import VALUATION_TERMS, Policy
 from fedworth.policy.terms import CHOICES, content_hash
+from fedworth.results.parts import Attendance, Member, Provenance, Sign
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
     from pandas import DataFrame
-
-
-class Estimate(Record):
-    """A figure with its 95% margins: each is half the interval that one source of noise would give."""
-
-    value: float
-    sampling: float  # from scoring only some coalitions
-    test_set: float  # from testing on only some rows
-
-    @property
-    def interval(self) -> tuple[float, float]:
-        margin = math.hypot(self.sampling, self.test_set)
-        return self.value - margin, self.value + margin
-
-
-class Member(Estimate):
-    """A client's Shapley value, and where it came from."""
-
-    client: Client
-    share: Estimate | None  # None if there is no gain to share
-    by_class: dict[int, float]
-    by_round: dict[int, float]
-
-
-class Attendance(Record):
-    """How a client id took part in the run."""
-
-    client: Client
-    member: Client  # who is paid for it
-    rounds: tuple[int, ...]
-    weight: float  # its median
-    counted: bool = True  # whether its weight was ever above zero
-
-
-class Sign(Record):
-    """Something in a client's recorded updates that deserves a look."""
-
-    client: Client
-    kind: Literal["no-update", "echo", "copy", "weight-jump", "weight-outlier"]
-    evidence: str  # names no other client, so the client's own statement can show it
-    other: Client | None = None  # whose updates it matches
-    no_training: bool = False  # the client shows no training of its own, so paying it takes a decision
-
-    def __str__(self) -> str:
-        other = "" if self.other is None else f" The other is {self.other}."
-        return f"{self.client} {self.evidence}{other}"
-
-
-class Provenance(Record):
-    """What a game was played on. A plain utility function has none of this."""
-
-    game: str | None = None
-    metric: str | None = None
-    higher_is_better: bool = True  # if not, a utility is minus the metric
-    run: str | None = None  # its fingerprint
-    test_rows: int | None = None
-    evaluator: str | None = None
-    device: str | None = None
-    notes: tuple[str, ...] = ()
 
 
 class Result(Document, Provenance):
