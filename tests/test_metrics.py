@@ -71,6 +71,15 @@ def test_logits_probabilities_and_single_outputs_score_alike(name):
         assert scores(name, outputs, labels)[1][0] == pytest.approx(expected, abs=1e-5)
 
 
+def test_auroc_counts_a_tie_as_half_whatever_the_sign_of_zero():
+    ratings, labels = (
+        torch.tensor([-2.0, -2, -0.0, 0.0, 0.0, -0.0, 3, 3]),
+        torch.tensor([0, 1, 0, 1, 0, 1, 1, 1]),
+    )
+    expected = metrics.roc_auc_score(labels, ratings)
+    assert scores("auroc", ratings[:, None], labels)[1][0] == pytest.approx(expected)
+
+
 @pytest.mark.parametrize("game", ["replay", "or", "mr", "gtg"])
 def test_a_loss_that_falls_is_a_gain_and_the_parts_add_up(trained, run, game):
     result = fedworth.value(run, trained.model, TEST, game=game, metric="log_loss")

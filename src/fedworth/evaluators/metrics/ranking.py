@@ -1,13 +1,15 @@
 """The area under the ROC curve."""
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from fedworth.errors import FedworthError
-from fedworth.evaluators.metrics.base import sum_by, whole_and_without_each
+from fedworth.evaluators.metrics.base import whole_and_without_each
 from fedworth.evaluators.metrics.classification import Classification
 from fedworth.evaluators.test_set import TestSet
+
+_STEP = 256  # above the number of folds
+_CACHED_NUMBERS = 2**17
 
 
 class Auroc(Classification):
@@ -37,30 +39,45 @@ class Auroc(Classification):
         return odds.scatter_(1, best.indices, best.values - rest)[:, self._present]
 
     def scores(self, observed: Tensor) -> Tensor:
-        areas = torch.stack([self._area(observed[:, i], self._places == i) for i in range(self.kept)], dim=1)
+        at_once = len(observed[0, 0]) if observed.is_cuda else max(16, _CACHED_NUMBERS // len(observed))
+        by_class = [
+            torch.cat([self._area(part, self._places == i) for part in observed[:, i].split(at_once, 1)], 1)
+            for i in range(self.kept)
+        ]
+        areas = torch.stack(by_class, dim=1)
         return self._with_parts(areas.expand(-1, len(self._present), -1), len(self._present))
 
     def _area(self, ratings: Tensor, positive: Tensor) -> Tensor:
         """[1 + folds, models]. A fold's effect is taken to first order, as in DeLong et al. (1988)."""
-        positives, negatives = ratings[positive].T.contiguous(), ratings[~positive].T.contiguous()
-        wins, losses = _part_below(negatives, positives), 1 - _part_below(positives, negatives)
-        area = wins.mean(0, keepdim=True)
-        for placements, folds in [
-            (wins - area, self._folds[positive]),
-            (losses - area, self._folds[~positive]),
-        ]:
-            rows = whole_and_without_each(folds.bincount(minlength=self.fold_count))
-            area = (
-                area
-                + whole_and_without_each(sum_by(folds, self.fold_count, placements))
-                / rows.clamp_min(1)[:, None]
-            )
+        positives = _ordinals(ratings[positive])
+        # Each negative carries its fold through the sort, in the lowest bits.
+        negatives = _sorted(_ordinals(ratings[~positive]).bitwise_or_(self._folds[~positive]))
+        ends = torch.searchsorted(negatives, torch.cat([positives, positives + _STEP], dim=1))
+        # Twice the pairs in the right order that each row is in, so that a tie counts as half.
+        wins = ends.view(len(ends), 2, -1).sum(1)
+        passed = ends.new_zeros(len(ends), negatives.shape[1] + 1).scatter_add_(
+            1, ends, torch.ones_like(ends)
+        )
+        losses = ends.shape[1] - passed.cumsum_(1)[:, :-1]
+
+        pairs = 2 * positives.shape[1] * negatives.shape[1]
+        area = whole = wins.sum(1).double() / pairs
+        for counts, folds in [(wins, self._folds[positive].expand_as(wins)), (losses, negatives & _STEP - 1)]:
+            sums = counts.new_zeros(len(counts), self.fold_count).scatter_add_(1, folds, counts)
+            rows = whole_and_without_each(folds[0].bincount(minlength=self.fold_count))[:, None]
+            shift = whole_and_without_each(sums.T) * counts.shape[1] / pairs - whole * rows
+            area = area + shift / rows.clamp_min(1)
         return area
 
 
-def _part_below(others: Tensor, ratings: Tensor) -> Tensor:
-    """[rows, models]: the part of `others` below each rating, counting a tie as half."""
-    # NumPy's sort is many times quicker than torch's on the CPU.
-    ordered = others.sort().values if others.is_cuda else torch.from_numpy(np.sort(others.numpy()))
-    twice = torch.searchsorted(ordered, ratings) + torch.searchsorted(ordered, ratings, right=True)
-    return twice.T.double() / (2 * others.shape[1])
+def _ordinals(ratings: Tensor) -> Tensor:
+    """[models, rows]: multiples of _STEP, in the order of the ratings as float32."""
+    bits = (ratings.T.float().contiguous() + 0.0).view(torch.int32)  # adding 0 makes −0 equal to it
+    return bits.bitwise_xor_((bits >> 31).bitwise_and_(2**31 - 1)).long().mul_(_STEP)
+
+
+def _sorted(rows: Tensor) -> Tensor:
+    if rows.is_cuda:
+        return rows.sort().values
+    rows.numpy().sort()  # many times quicker than torch's on the CPU
+    return rows
