@@ -1,9 +1,12 @@
+from unittest.mock import Mock
+
 import numpy as np
 import pytest
 
 import fedworth
 from fedworth import FedworthError
 from fedworth.estimators import ESTIMATORS, AdjustedTmc, Game, Tmc, journal
+from fedworth.estimators.game import FunctionGame
 from fedworth.estimators.recompute import recompute
 
 SAMPLING = ["surrogate", "tmc", "adjusted-tmc", "group-testing"]
@@ -127,6 +130,20 @@ def test_permutations_advance_together():
     sizes = []
     fedworth.shapley(lambda s: sizes.append(len(s)) or s.sum(1), 20, "tmc")
     assert np.median(sizes) > 90
+
+
+@pytest.mark.parametrize("budget", [None, 900])
+def test_scoring_ahead_takes_fewer_batches_and_changes_no_result(budget):
+    def solved(bulk):
+        game = FunctionGame(
+            utility := Mock(wraps=lambda members: 1 - 0.4 ** (members @ np.linspace(0.5, 1, 14))), 14
+        )
+        game.bulk = bulk
+        return fedworth.shapley(game, estimator="tmc", budget=budget), utility.call_count
+
+    (plain, many), (ahead, few) = solved(1), solved(500)
+    assert ahead.to_json() == plain.to_json()
+    assert few < many / 2
 
 
 def test_the_papers_rule_can_stop_at_the_second_permutation_and_ours_cannot():

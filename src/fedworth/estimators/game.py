@@ -32,6 +32,7 @@ class Game(ABC):
     clients: tuple[Client, ...]
     provenance = Provenance()
     batch = 4096  # the most coalitions to ask for at once
+    bulk = 1  # asked for this many at once, it scores each several times sooner than in a small batch
     divisible = True  # whether a batch may be scored in parts without changing a score
     reads_files = False  # while it scores
     cost = 0.0  # about how many arithmetic operations a coalition takes, if known

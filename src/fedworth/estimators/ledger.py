@@ -15,14 +15,14 @@ class Ledger:
     """Stands between an estimator and a game, so that no coalition is scored twice."""
 
     def __init__(self, game: Game, scorer: Scorer | None = None) -> None:
-        self.n, self._game = len(game.clients), game
+        self.n, self.bulk, self._game = len(game.clients), game.bulk, game
         self._scorer = scorer or partial(map, game.scores)
         # On their own, the two ends go through no approximation that a batch might get.
         ends = np.array([[False] * self.n, [True] * self.n])
         self.nobody, self.everyone = scores = self._checked(ends, game.scores(ends))
         self._scores = dict(zip(coalition_keys(ends), scores, strict=True))
         self.journal = Journal(game, scores)
-        self._restored = self.journal.restore()
+        self._spare = self.journal.restore()  # scored, but not yet asked for
 
     @property
     def evaluations(self) -> int:
@@ -36,20 +36,24 @@ class Ledger:
         return {key for key in coalition_keys(coalitions) if key not in self._scores}
 
     def __call__(self, coalitions: Coalitions) -> Floats:
+        self.expect(coalitions)
         keys = coalition_keys(coalitions)
-        if self._restored:
-            self._scores |= {key: self._restored.pop(key) for key in keys if key in self._restored}
-        new = list({key: row for row, key in enumerate(keys) if key not in self._scores}.values())
+        self._scores |= {key: self._spare.pop(key) for key in keys if key in self._spare}
+        return np.array([self._scores[key] for key in keys])
+
+    def expect(self, coalitions: Coalitions) -> None:
+        """Score these now, together. Only those that are then asked for enter the result."""
+        rows = {key: row for row, key in enumerate(coalition_keys(coalitions))}
+        new = [row for key, row in rows.items() if key not in self._scores and key not in self._spare]
         with progress.task(f"Scoring {len(new):,} coalitions", len(new)) as advance:
             batches = [
                 coalitions[new[at : at + self._game.batch]] for at in range(0, len(new), self._game.batch)
             ]
             for batch, found in zip(batches, self._scorer(batches), strict=True):
                 scores = dict(zip(coalition_keys(batch), self._checked(batch, found), strict=True))
-                self._scores |= scores
+                self._spare |= scores
                 self.journal.add(scores)
                 advance(len(batch))
-        return np.array([self._scores[key] for key in keys])
 
     def _checked(self, coalitions: Coalitions, scores: Floats) -> Floats:
         scores = np.ascontiguousarray(scores, float)

@@ -9,7 +9,7 @@ from scipy.special import stdtrit
 
 from fedworth.errors import FedworthError, whole_number
 from fedworth.estimators.base import Estimator, Found, Random
-from fedworth.estimators.game import Floats
+from fedworth.estimators.game import Coalitions, Floats
 from fedworth.estimators.ledger import Ledger
 
 Orders = NDArray[np.intp]  # [permutations, clients]
@@ -56,6 +56,8 @@ class Tmc(Estimator):
         total, squares = np.zeros((n, len(ledger.nobody))), np.zeros(n)
         count = quiet = 0
         shortfall = None
+        # The paper's rule takes one order at a time, and would lose all that its truncation saves.
+        ahead = ledger.bulk // self.together if self.together > 1 else 0
         while quiet < self.patience or count * each < self.least_permutations:
             wave = [self.iteration(n, random) for _ in range(math.ceil(self.together / each))]
             wave = wave if budget is None else _affordable(wave, ledger, budget)
@@ -65,9 +67,8 @@ class Tmc(Estimator):
                 )
                 shortfall = f"{self.name} reached {limit} before its values had settled."
                 break
-            for gains in (
-                self._marginals(np.concatenate(wave), ledger).reshape(len(wave), each, n, -1).mean(1)
-            ):
+            marginals = self._marginals(np.concatenate(wave), ledger, ahead)
+            for gains in marginals.reshape(len(wave), each, n, -1).mean(1):
                 before = total[:, 0] / max(1, count)
                 total, squares, count = total + gains, squares + gains[:, 0] ** 2, count + 1
                 after = total[:, 0] / count
@@ -77,17 +78,19 @@ class Tmc(Estimator):
         variance = (squares / count - values[:, 0] ** 2).clip(0) / (count - 1)
         return Found(values, stdtrit(count - 1, 0.975) * np.sqrt(variance), count * each, shortfall)
 
-    def _marginals(self, orders: Orders, ledger: Ledger) -> Floats:
-        """[permutations, clients, columns]. Each step of all the orders is one batch for the game."""
+    def _marginals(self, orders: Orders, ledger: Ledger, ahead: int) -> Floats:
+        """[permutations, clients, columns]. A step of all the orders, or `ahead` steps, is one batch."""
         members = np.zeros(orders.shape, bool)
         scores = np.tile(ledger.nobody, (len(orders), 1))
         gains = np.zeros((*orders.shape, len(ledger.nobody)))
-        for joining in orders.T:
+        for step, joining in enumerate(orders.T):
             going = np.flatnonzero(
                 np.abs(ledger.everyone[0] - scores[:, 0]) >= self.tolerance * abs(ledger.everyone[0])
             )
             if not len(going):
                 break
+            if ahead > 1 and step % ahead == 0:
+                ledger.expect(_openings(orders[going], np.arange(step, step + ahead)))
             members[going, joining[going]] = True
             reached = ledger(members[going])
             gains[going, joining[going]], scores[going] = reached - scores[going], reached
@@ -105,12 +108,17 @@ class AdjustedTmc(Tmc):
         return np.array([[first, *random.permutation(np.delete(np.arange(n), first))] for first in range(n)])
 
 
+def _openings(orders: Orders, steps: Orders) -> Coalitions:
+    """Who has joined in each order after each of `steps`."""
+    return (np.argsort(orders)[:, None] <= steps[:, None]).reshape(-1, orders.shape[1])
+
+
 def _affordable(wave: list[Orders], ledger: Ledger, budget: int) -> list[Orders]:
     """The leading iterations that fit the budget even if none of their orders is cut off."""
     new: set[bytes] = set()
     for count, orders in enumerate(wave):
         for order in orders:
-            new |= ledger.unscored(np.argsort(order) <= np.arange(ledger.n)[:, None])
+            new |= ledger.unscored(_openings(order[None], np.arange(ledger.n)))
         if ledger.evaluations + len(new) > budget:
             return wave[:count]
     return wave

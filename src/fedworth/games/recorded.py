@@ -23,6 +23,7 @@ from fedworth.run.manifest import MANIFEST
 
 _COEFFICIENTS = 2**23  # held at once
 _BATCH_COST = 4e12
+_BULK = 1024  # enough models to spread the cost of the perceptron evaluator's basis
 
 
 class RecordedGame(TestedGame):
@@ -74,6 +75,7 @@ class RecordedGame(TestedGame):
         self.batch = max(
             12, min(self.batch, _COEFFICIENTS // max(1, numbers), int(_BATCH_COST / max(1, self.cost)))
         )
+        self.bulk = 1 if self.divisible or self.servers else min(self.batch, _BULK)
 
     @abstractmethod
     def prepare(self) -> list[str]:

@@ -13,6 +13,7 @@ from fedworth.policy import Policy
 _INHERITED = (
     "provenance",
     "batch",
+    "bulk",
     "divisible",
     "reads_files",
     "cost",
