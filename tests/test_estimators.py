@@ -136,7 +136,8 @@ def test_permutations_advance_together():
 def test_scoring_ahead_takes_fewer_batches_and_changes_no_result(budget):
     def solved(bulk):
         game = FunctionGame(
-            utility := Mock(wraps=lambda members: 1 - 0.4 ** (members @ np.linspace(0.5, 1, 14))), 14
+            utility := Mock(wraps=lambda members: 1 - 0.4 ** (members * np.linspace(0.5, 1, 14)).sum(axis=1)),
+            14,
         )
         game.bulk = bulk
         return fedworth.shapley(game, estimator="tmc", budget=budget), utility.call_count
