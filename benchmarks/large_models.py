@@ -11,13 +11,9 @@ from pathlib import Path
 
 import torch
 from common import arguments, in_fresh_process
+from models import resnet18
 from peft import LoraConfig, get_peft_model
-from transformers import (
-    AutoModelForSequenceClassification,
-    AutoTokenizer,
-    ResNetConfig,
-    ResNetForImageClassification,
-)
+from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 import fedworth
 from fedworth.simulation import Data, Training, federate, load_data
@@ -29,17 +25,8 @@ WORDS = [
 ]
 
 
-class ResNet18(ResNetForImageClassification):
-    def __init__(self):
-        sizes = {"depths": [2] * 4, "hidden_sizes": [64, 128, 256, 512], "layer_type": "basic"}
-        super().__init__(ResNetConfig(num_channels=1, num_labels=10, **sizes))
-
-    def forward(self, images):
-        return super().forward(images).logits
-
-
 def value_resnet(path, device):
-    result = fedworth.value(path, ResNet18(), budget=60, device=device)
+    result = fedworth.value(path, resnet18(), budget=60, device=device)
     return result.progress, result.evaluations, result.values
 
 
@@ -47,7 +34,7 @@ def resnet(source, folder, device):
     data = load_data(source)
     data = Data(data.train, tuple(part[:300] for part in data.test))
     training = Training(rounds=20, epochs=1, batch=32, rate=0.02)
-    run = federate(data, "heavy-noise", 10, ResNet18, training, rows=320, device=device).record(
+    run = federate(data, "heavy-noise", 10, resnet18, training, rows=320, device=device).record(
         folder / "resnet"
     )
     (progress, evaluations, values), peak = in_fresh_process(value_resnet, run.path, device)
