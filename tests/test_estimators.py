@@ -147,6 +147,14 @@ def test_scoring_ahead_takes_fewer_batches_and_changes_no_result(budget):
     assert few < many / 2
 
 
+def test_a_broken_coalition_that_is_scored_ahead_but_never_reached_fails_nothing():
+    game = FunctionGame(lambda members: np.where(members.sum(1) == 7, np.nan, members.sum(1) >= 2), 12)
+    game.bulk = 1000
+    assert sum(fedworth.shapley(game, estimator="tmc").values.values()) == pytest.approx(1)
+    with pytest.raises(FedworthError, match="has no finite utility"):
+        fedworth.shapley(game, estimator=Tmc(tolerance=0))
+
+
 def test_the_papers_rule_can_stop_at_the_second_permutation_and_ours_cannot():
     def counts(estimator):
         return [

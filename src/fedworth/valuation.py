@@ -48,7 +48,7 @@ def value(
 
     `model` is the module that was trained; it is copied, never changed. `test` is a pair
     (inputs, labels), a Dataset or a DataLoader. A simulated run brings both with it.
-    `budget` is the most distinct coalitions to score, and `precision` the most of a pot that
+    `budget` is the most distinct coalitions to use, and `precision` the most of a pot that
     sampling noise may move. `policy` is a Policy or its file. What neither it nor a keyword
     sets is game="replay", estimator="auto", metric="accuracy" and seed=0. `cluster` is the address of
     a Ray cluster to score on, or True for the current one.

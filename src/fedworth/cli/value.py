@@ -30,7 +30,7 @@ def value(
         str | None, Option(help="auto, exact, surrogate, tmc, adjusted-tmc, group-testing or leave-one-out.")
     ] = None,
     metric: Annotated[str | None, Option(help=f"{_METRICS}  [default: accuracy]")] = None,
-    budget: Annotated[int | None, Option(help="The most coalitions to score.")] = None,
+    budget: Annotated[int | None, Option(help="The most coalitions to use.")] = None,
     precision: Annotated[
         float | None, Option(help="The most of a pot that sampling may move.  [default: 0.01]")
     ] = None,

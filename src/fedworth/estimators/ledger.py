@@ -36,13 +36,16 @@ class Ledger:
         return {key for key in coalition_keys(coalitions) if key not in self._scores}
 
     def __call__(self, coalitions: Coalitions) -> Floats:
-        self.expect(coalitions)
+        self._score(coalitions, check=True)
         keys = coalition_keys(coalitions)
         self._scores |= {key: self._spare.pop(key) for key in keys if key in self._spare}
-        return np.array([self._scores[key] for key in keys])
+        return self._checked(coalitions, np.array([self._scores[key] for key in keys]))
 
     def expect(self, coalitions: Coalitions) -> None:
-        """Score these now, together. Only those that are then asked for enter the result."""
+        """Score these now, together. Only those that are then asked for enter the result, or can fail it."""
+        self._score(coalitions, check=False)
+
+    def _score(self, coalitions: Coalitions, check: bool) -> None:
         rows = {key: row for row, key in enumerate(coalition_keys(coalitions))}
         new = [row for key, row in rows.items() if key not in self._scores and key not in self._spare]
         with progress.task(f"Scoring {len(new):,} coalitions", len(new)) as advance:
@@ -50,7 +53,8 @@ class Ledger:
                 coalitions[new[at : at + self._game.batch]] for at in range(0, len(new), self._game.batch)
             ]
             for batch, found in zip(batches, self._scorer(batches), strict=True):
-                scores = dict(zip(coalition_keys(batch), self._checked(batch, found), strict=True))
+                rows_found = self._checked(batch, found) if check else np.ascontiguousarray(found, float)
+                scores = dict(zip(coalition_keys(batch), rows_found, strict=True))
                 self._spare |= scores
                 self.journal.add(scores)
                 advance(len(batch))

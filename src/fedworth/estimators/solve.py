@@ -38,7 +38,7 @@ def shapley(
     """The Shapley values of any cooperative game.
 
     `utility` maps a bool array [coalitions, n] to floats [coalitions], and its clients are 0..n-1.
-    A `Game` knows its own clients. `budget` is the most distinct coalitions to score, and
+    A `Game` knows its own clients. `budget` is the most distinct coalitions to use, and
     `precision` the most of a pot that sampling noise may move. `cluster` is the address of a Ray
     cluster to score on, or True for the current one.
     """
