@@ -9,8 +9,10 @@ from torch import nn
 from torch.nn import functional
 
 import fedworth
-from fedworth.evaluators import choice, fused, perceptron
+from fedworth.evaluators import Network, choice, fused, perceptron
+from fedworth.evaluators.inputs import Inputs
 from fedworth.evaluators.low_rank import factorise
+from fedworth.evaluators.output_layer import output_layer
 from fedworth.games import Replay
 from tests import federations
 from tests.federations import CLASSES, FEATURES, TEST, shapley_by_permutations
@@ -124,11 +126,38 @@ def test_a_linear_model_gets_the_same_values_where_bounds_change_only_some_coali
         (TEST[0].abs(), TEST[1]),
     )
     valued = partial(fedworth.value, trained.record(tmp_path / "run"), trained.model, test, metric="log-loss")
+    monkeypatch.setattr("fedworth.mixtures.models.BLOCK_NUMBERS", 300)
     tuned = valued().utilities
+    monkeypatch.undo()
     monkeypatch.setattr(choice, "trace_perceptron", lambda *_: None)
     assert tuned == pytest.approx(valued().utilities, abs=1e-5)
     monkeypatch.setattr(Replay, "output_layer", lambda _: [])
     assert 0 < sum(abs(utility - tuned[name]) > 1e-4 for name, utility in valued().utilities.items()) < 14
+
+
+def scaled_afterwards():
+    model = nn.Sequential(nn.Linear(FEATURES, 8), nn.ReLU(), nn.Linear(8, 1), nn.PReLU())
+    return model, ["2.weight", "2.bias"]
+
+
+def declared_backwards():
+    model = Own(lambda m, x: m.second(m.first(x).relu()).to(m.first.weight.dtype))
+    model.second = nn.Linear(FEATURES, FEATURES)
+    return model, ["second.weight", "second.bias"]
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        scaled_afterwards,
+        declared_backwards,
+        lambda: (nn.Sequential(nn.Linear(FEATURES, 4), nn.BatchNorm1d(4)), ["0.weight", "0.bias"]),
+        lambda: (Own(lambda m, x: m.first(x)[:, :CLASSES]), []),
+    ],
+)
+def test_the_output_layer_is_the_last_matrix_used(case):
+    model, expected = case()
+    assert output_layer(Network(model, model.state_dict(), "cpu"), Inputs((TEST[0][:4],))) == expected
 
 
 def test_the_compiled_kernel_breaks_ties_as_argmax_does_and_reports_overflow():

@@ -305,6 +305,23 @@ def test_zeros_and_noise_earn_nothing(tmp_path, cheat, only_last):
     assert [note.split()[0] for note in result.notes] in ([["'z'"], []] if only_last else [["'z'"]])
 
 
+def test_the_bounds_lift_no_echo_towards_the_steps_that_it_sent_back(tmp_path):
+    seen = []
+
+    def echo(state):
+        seen.append(state)
+        return {key: 2 * t - seen[-2:][0][key] + 1e-3 * torch.randn_like(t) for key, t in state.items()}
+
+    trained = federations.train(federations.perceptron(64), "abcz", rounds=6, cheats={"z": echo})
+    run, alone = fedworth.Run(trained.record(tmp_path / "run")), np.eye(4, dtype=bool)[3:]
+    game, unbounded = (
+        kind(run, trained.model, TEST, find_metric("log-loss"), 0, "cpu") for kind in (Replay, FirstReplay)
+    )
+    assert not game.evidence.trained[3]
+    assert not game.evidence.untrained[3]
+    assert game(alone) == pytest.approx(unbounded(alone))
+
+
 def test_a_newcomer_who_resembles_nobody_is_not_taken_for_noise(tmp_path):
     torch.manual_seed(0)
     model = nn.Sequential(nn.Linear(FEATURES, 40), nn.ReLU(), nn.Linear(40, 12))

@@ -32,7 +32,6 @@ class Evaluator(ABC):
     def __init__(self, network: Network, test: TestSet, metric: Metric, ends: Tensor) -> None:
         """`ends` are the outputs of the initial and final models."""
         self.network, self.test, self.metric, self._ends = network, test, metric, ends
-        self.output_count = ends.shape[1]
 
     @abstractmethod
     def cost(self) -> float:
@@ -64,7 +63,7 @@ class Evaluator(ABC):
         at_once = min(
             STACKED_NUMBERS // max(1, self.numbers_per_model(models)),
             _OBSERVED_NUMBERS
-            // (self.test.rows * self.metric.kept + 4 * self.metric.fold_count * self.output_count),
+            // (self.test.rows * self.metric.kept + 4 * self.metric.fold_count * self._ends.shape[1]),
         )
         groups = -(-len(models) // max(1, at_once))
         size = -(-len(models) // groups)

@@ -1,7 +1,7 @@
 """A private copy of the user's model."""
 
 import copy
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from itertools import chain
 
@@ -59,15 +59,6 @@ class Network:
             [key for identity, key in reversed(distinct.items()) if identity in trained],
             [key for identity, key in reversed(distinct.items()) if identity not in trained],
         )
-
-    def output_layer(self, keys: Collection[str], outputs: int) -> list[str]:
-        """Of `keys`, those of the last layer that has a row of parameters for each output."""
-        names = {id(self.tensors[key]): key for key in keys if self.tensors[key].shape[:1] == (outputs,)}
-        layers = [
-            [names[id(tensor)] for tensor in layer.parameters(recurse=False) if id(tensor) in names]
-            for layer in self.module.modules()
-        ]
-        return next(filter(None, reversed(layers)), [])
 
     def unrecorded(self) -> list[str]:
         """Trainable parameters that the run knows nothing of."""

@@ -53,12 +53,10 @@ class PerceptronEvaluator(Evaluator):
         return 2 * self.test.rows * (self._units * self._inputs / 8 + later)
 
     def _scores(self, models: Mixtures) -> Tensor:
-        if models.is_plain(self._first.tensors):
+        if not models.bounds or models.is_plain(self._first.tensors):
             return super()._scores(models)
         # A linear model has bounds on its first layer. Those models that they leave alone can still be mixed.
-        free = replace(models, bounds=None)
-        held, mixed = (each.stacked(self._first.tensors) for each in (models, free))
-        changed = torch.stack([(held[key] != mixed[key]).flatten(1).any(1) for key in held]).any(0)
+        free, changed = replace(models, bounds=None), models.changed_by_bounds()
         parts = [part for part in (free[~changed], models[changed]) if len(part)]
         return torch.cat(list(map(super()._scores, parts)))[changed.argsort(stable=True).argsort()]
 
@@ -86,7 +84,7 @@ class PerceptronEvaluator(Evaluator):
             (first[self._first.weight], first.get(self._first.bias or "")),
             self._rest[2 * len(layers) :],
         )
-        only_guesses = self.metric.needs_only_guesses and not last_steps and self.output_count > 1
+        only_guesses = self.metric.needs_only_guesses and not last_steps and self._ends.shape[1] > 1
         for rows, values in fused_outputs(self._features, basis, mixing, layers, only_guesses):
             yield Outputs(slice(None), rows, apply_stacked(last_steps, values, later), only_guesses)
 

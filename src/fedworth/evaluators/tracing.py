@@ -132,7 +132,7 @@ class _Watcher(TorchFunctionMode):
     ) -> Any:
         kwargs = kwargs or {}
         result = func(*args, **kwargs)
-        tensors = list(_tensors([args, kwargs]))
+        tensors = list(tensors_in([args, kwargs]))
         started = self.current is not None or any(self._names.get(id(t)) in self._varying for t in tensors)
         if started and self.understood and func not in _METADATA:
             self.understood = self._follow(func, args, kwargs, tensors, result)
@@ -178,9 +178,9 @@ class _Watcher(TorchFunctionMode):
         return given.ndim == 2 and "" not in (weight, bias)
 
 
-def _tensors(nested: Any) -> Iterator[Tensor]:
+def tensors_in(nested: Any) -> Iterator[Tensor]:
     if isinstance(nested, Tensor):
         yield nested
     elif isinstance(nested, list | tuple | dict):
         for item in nested.values() if isinstance(nested, dict) else nested:
-            yield from _tensors(item)
+            yield from tensors_in(item)

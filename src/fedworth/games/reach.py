@@ -34,7 +34,9 @@ class Reach:
             slack[:, turn.updates] = shares * trained * SLACK
             joined += shares.any(1, keepdim=True)
             retraced &= turn.complete(members)
-        down, up = (slack.to(self._changes) @ self._changes).masked_fill_(retraced[:, None], torch.inf)
+        # Where nothing was pulled, nothing of the outsiders' came in.
+        unpulled = retraced | ~slack.any(1)
+        down, up = (slack.to(self._changes) @ self._changes).masked_fill_(unpulled[:, None], torch.inf)
         return Bounds(Mixtures(self._span, centre), down, up)
 
 

@@ -5,6 +5,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from fedworth.evaluators.output_layer import output_layer
 from fedworth.games.prediction import ANCHORS, Move, Predictor
 from fedworth.games.reach import Reach
 from fedworth.games.recorded import RecordedGame
@@ -28,7 +29,8 @@ class Replay(RecordedGame):
     revision = 2
 
     def output_layer(self) -> list[str]:
-        return self.evaluator.network.output_layer(self.span.shapes, self.evaluator.output_count)
+        sample = self.evaluator.test.batches[0].map(lambda tensor: tensor[:4])
+        return [key for key in output_layer(self.evaluator.network, sample) if key in self.span.shapes]
 
     def prepare(self) -> list[str]:
         trained, head = self.evidence.trained, self.span.only(self.output_layer())

@@ -1,12 +1,12 @@
 """What a game hands to an evaluator."""
 
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
-from fedworth.mixtures.span import HeldSpan, Span
+from fedworth.mixtures.span import BLOCK_NUMBERS, HeldSpan, Span
 from fedworth.run.states import State
 
 
@@ -21,14 +21,17 @@ class Bounds:
     def __getitem__(self, models: slice | Tensor) -> "Bounds":
         return Bounds(self.centre[models], self.down[models], self.up[models])
 
-    def clamped(self, stacks: State) -> State:
-        clamped = dict(stacks)
-        for key, centre in self.centre.stacked(stacks).items():
-            down, up = (
-                end.view(*end.shape, *[1] * (centre.ndim - 2)).to(centre) for end in (self.down, self.up)
-            )
-            clamped[key] = stacks[key].clamp(centre - down, centre + up)
-        return clamped
+    def parts(self) -> list[slice]:
+        """Few enough models at a time that their limits take little memory."""
+        size = max(1, BLOCK_NUMBERS // self.centre.span.parameters)
+        return [slice(start, start + size) for start in range(0, len(self.centre), size)]
+
+    def clamp(self, stacks: State) -> None:
+        for part in self.parts():
+            for key, centre in self.centre[part].stacked(stacks).items():
+                shape = len(centre), -1, *[1] * (centre.ndim - 2)
+                down, up = (end[part].view(shape).to(centre) for end in (self.down, self.up))
+                stacks[key][part].clamp_(centre - down, centre.add_(up))
 
 
 @dataclass(frozen=True)
@@ -81,4 +84,17 @@ class Mixtures:
         stacks = self.apart.stacked(keys) if self.apart else {}
         wanted = [key for key in self.span.shapes if key not in stacks and (keys is None or key in keys)]
         stacks |= self.span.combine(self.coefficients, wanted)
-        return self.bounds.clamped(stacks) if self.bounds else stacks
+        if self.bounds:
+            self.bounds.clamp(stacks)
+        return stacks
+
+    def changed_by_bounds(self) -> Tensor:
+        """A flag for each model."""
+        changed = torch.zeros(len(self), dtype=torch.bool)
+        if self.bounds:
+            keys = self.bounds.centre.span.shapes
+            for part in self.bounds.parts():
+                bounded = self[part].stacked(keys)
+                for key, free in replace(self[part], bounds=None).stacked(keys).items():
+                    changed[part] |= (free != bounded[key]).flatten(1).any(1)
+        return changed
