@@ -24,19 +24,19 @@ class Reach:
         self._changes = _largest_changes(span)
 
     def bounds(self, members: Tensor) -> Bounds:
-        centre, slack = torch.zeros(2, len(members), self._span.rows, dtype=torch.float64)
+        centre = self._changes.new_zeros(len(members), self._span.rows)
         centre[:, 0], joined = 1, torch.zeros(len(members), 1)
-        retraced = torch.ones(len(members), dtype=torch.bool)
+        reach = self._changes.new_zeros(2, len(members), self._changes.shape[2])
+        retraced, pulled = torch.ones(len(members), dtype=torch.bool), members[:, self._trained].any(1)
         for turn in self._turns:
-            shares, trained = self._gain * turn.shares(members), self._trained[turn.clients]
+            shares, trained = self._gain * turn.shares(members).to(centre), self._trained[turn.clients]
             # What may be noise counts as it was sent, and widens nothing.
             centre[:, turn.updates] = shares * ((joined < OPENING) | ~trained)
-            slack[:, turn.updates] = shares * trained * SLACK
+            reach += (SLACK * shares * trained) @ self._changes[:, turn.updates]
             joined += shares.any(1, keepdim=True)
             retraced &= turn.complete(members)
         # Where nothing was pulled, nothing of the outsiders' came in.
-        unpulled = retraced | ~slack.any(1)
-        down, up = (slack.to(self._changes) @ self._changes).masked_fill_(unpulled[:, None], torch.inf)
+        down, up = reach.masked_fill_((retraced | ~pulled)[:, None], torch.inf)
         return Bounds(Mixtures(self._span, centre), down, up)
 
 

@@ -76,13 +76,16 @@ class Replay(RecordedGame):
             return self.displaced(self.servers.walk(members, self._mean_update), apart)
         # Each member's weights on its anchors are held for every round, so few coalitions go at once.
         held = (members.double() @ self._anchor_weights_held).cumsum(0) // _HELD_WEIGHTS
-        parts = members.split(held.unique_consecutive(return_counts=True)[1].tolist())
-        pulls = [1, _OUTPUT_PULL / _HIDDEN_PULL] if self._stiffer else [1]
-        found = [
-            [self._coefficients(history, pull) for pull in pulls] for history in map(self._history, parts)
-        ]
-        whole, *head = map(torch.cat, zip(*found, strict=True))
-        return Mixtures(self.span, whole, Mixtures(self._stiffer, head[0], apart) if self._stiffer else apart)
+        sizes = held.unique_consecutive(return_counts=True)[1].tolist()
+        whole = self.start(len(members))
+        head = torch.empty_like(whole, dtype=self.span.dtype)
+        for rows in torch.arange(len(members)).split(sizes):
+            history = self._history(members[rows])
+            whole[rows] = self._coefficients(history, 1)
+            if self._stiffer:
+                head[rows] = self._coefficients(history, _OUTPUT_PULL / _HIDDEN_PULL).to(head)
+            del history  # before the next is made
+        return Mixtures(self.span, whole, Mixtures(self._stiffer, head, apart) if self._stiffer else apart)
 
     def _mean_update(self, round_: int, members: Tensor, position: Tensor) -> Tensor:
         return self._predictor.mean_update(self._predictor.moves(round_, members, position), position)

@@ -39,7 +39,7 @@ class Mixtures:
     """Model j is `coefficients[j] @ span`, within `bounds`. For parameters, the first coefficient is 1."""
 
     span: Span
-    coefficients: Tensor  # [models, span.rows], float64
+    coefficients: Tensor  # [models, span.rows]
     apart: "Mixtures | None" = None  # tensors that follow a rule of their own, such as buffers
     bounds: Bounds | None = None
 
