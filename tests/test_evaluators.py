@@ -9,9 +9,10 @@ from torch import nn
 from torch.nn import functional
 
 import fedworth
-from fedworth.evaluators import Network, choice, fused, perceptron
+from fedworth.evaluators import Network, choice, fused, perceptron, tuning
 from fedworth.evaluators.inputs import Inputs
 from fedworth.evaluators.low_rank import factorise
+from fedworth.evaluators.metrics import find_metric
 from fedworth.evaluators.output_layer import output_layer
 from fedworth.games import Replay
 from tests import federations
@@ -196,6 +197,33 @@ def test_convolutions_work_whether_or_not_the_model_takes_channels_last(tmp_path
     trained = federations.train(Convolved(flatten), "abc")
     result = fedworth.value(trained.record(tmp_path / "run"), trained.model, TEST, game="or")
     assert result.values == pytest.approx(shapley_by_permutations(lambda s: plain_or(trained, s), "abc"))
+
+
+@pytest.mark.parametrize(
+    ("build", "rows_at_once"),
+    [
+        (hooked, 50),
+        (LOOKALIKES["softmax over rows"], None),
+        (lambda: Own(lambda m, x: m.second(m.first(x) + torch.rand_like(x))), None),
+    ],
+)
+def test_batches_are_cut_to_fit_the_cache_only_if_no_output_changes(
+    tmp_path, monkeypatch, build, rows_at_once
+):
+    trained = federations.train(build(), "abc")
+    given = (
+        fedworth.Run(trained.record(tmp_path / "run")),
+        trained.model,
+        TEST,
+        find_metric("accuracy"),
+        0,
+        "cpu",
+    )
+    expected = fedworth.shapley(Replay(*given)).values
+    monkeypatch.setattr(tuning, "_CACHED_NUMBERS", 50 * FEATURES)
+    game = Replay(*given)
+    assert game.evaluator.network.rows_at_once == rows_at_once
+    assert fedworth.shapley(game).values == pytest.approx(expected)
 
 
 def test_the_low_rank_shortcut_barely_moves_the_shares(tmp_path, monkeypatch):

@@ -15,6 +15,7 @@ from timed.bench import times
 from timed.valuing import LEAD
 
 BUDGET = 150
+BATCH = 36  # leaves no client a last batch of one row, on which BatchNorm fails
 
 
 def cnn(bench):
@@ -26,7 +27,7 @@ def resnet(bench):
 
 
 def _rows(bench, name, model, rounds):
-    training = Training(rounds=rounds, epochs=1, batch=32, rate=0.05)
+    training = Training(rounds=rounds, epochs=1, batch=BATCH, rate=0.05)
     federation = federate(bench.mnist, "dirichlet-0.5", 20, model, training, rows=6000, device=bench.device)
     path, test = bench.recorded(federation), tuple(part[:2000] for part in federation.test)
     each = bench.plain_seconds(federation.model, test, batch=256, models=3)

@@ -100,7 +100,7 @@ class GeneralEvaluator(Evaluator):
     def cost(self) -> float:
         from torch.utils.flop_counter import FlopCounterMode
 
-        sample = self.test.batches[0].map(lambda tensor: tensor[:4])
+        sample = self.test.batches[0].first(4)
         with self.network.fixed_randomness(), FlopCounterMode(display=False) as counter:
             self.network(sample)
         return float(counter.get_total_flops()) / sample.rows * self.test.rows

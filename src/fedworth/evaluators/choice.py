@@ -10,14 +10,14 @@ from fedworth.evaluators.network import Network
 from fedworth.evaluators.perceptron import PerceptronEvaluator
 from fedworth.evaluators.test_set import TestSet
 from fedworth.evaluators.tracing import trace_perceptron
+from fedworth.evaluators.tuning import tune
 from fedworth.mixtures import Mixtures
 
 
 @torch.no_grad()
 def choose_evaluator(network: Network, test: TestSet, metric: MetricFactory, ends: Mixtures) -> Evaluator:
     """`ends` are the initial and the final model."""
-    with network.fixed_randomness():
-        network.prefer_channels_last(test.batches[0].map(lambda tensor: tensor[:4]))
+    tune(network, test.batches[0])
     expected = torch.stack(list(plain_outputs(network, test, ends)))
     for name, outputs in zip(("initial", "final"), expected, strict=True):
         if not outputs.isfinite().all():

@@ -30,6 +30,14 @@ class Inputs:
     def map(self, function: Callable[[Tensor], Tensor]) -> "Inputs":
         return self.holding([function(tensor) for tensor in self])
 
+    def first(self, rows: int) -> "Inputs":
+        return self.map(lambda tensor: tensor[:rows])
+
+    def split(self, rows: int) -> list["Inputs"]:
+        return [
+            self.holding(list(parts)) for parts in zip(*(tensor.split(rows) for tensor in self), strict=True)
+        ]
+
     def feed(self, module: nn.Module) -> Tensor:
         """The module's outputs. Named inputs go by name where its `forward` has those names."""
         if not self.named:

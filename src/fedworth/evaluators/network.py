@@ -22,6 +22,7 @@ class Network:
     def __init__(self, model: nn.Module, initial: State, device: str | torch.device) -> None:
         self.device = find_device(device)
         self.module = private_copy(model)
+        self.rows_at_once: int | None = None  # a larger batch is run in parts
         self.dtype = (
             torch.float64 if any(p.dtype == torch.float64 for p in model.parameters()) else torch.float32
         )
@@ -67,27 +68,6 @@ class Network:
             name for name, p in self.module.named_parameters() if p.requires_grad and id(p) not in recorded
         ]
 
-    def prefer_channels_last(self, sample: Inputs) -> None:
-        """Convolutions and pooling are much quicker with the channels innermost, if the model allows it."""
-        if not any(isinstance(module, nn.Conv2d) for module in self.module.modules()):
-            return
-        expected = self(sample)
-        try:
-            self._lay_out(torch.channels_last)
-            if torch.allclose(self(sample), expected, rtol=0, atol=1e-4 * float(expected.abs().max())):
-                return
-        except FedworthError:
-            pass  # `view` refuses the new layout
-        self._lay_out(torch.contiguous_format)
-
-    def _lay_out(self, layout: torch.memory_format) -> None:
-        for module in self.module.modules():
-            if isinstance(module, nn.Conv2d) and isinstance(module.weight, nn.Parameter):
-                # `to` would leave a weight with a single input channel as it is.
-                module.weight.data = torch.empty_like(module.weight, memory_format=layout).copy_(
-                    module.weight.data
-                )
-
     @torch.no_grad()
     def load(self, state: Mapping[str, Tensor]) -> None:
         if self.prepares_for_eval:
@@ -110,6 +90,8 @@ class Network:
     @torch.no_grad()
     def __call__(self, inputs: Inputs) -> Tensor:
         """The outputs [rows, outputs] for one batch."""
+        if self.rows_at_once and inputs.rows > self.rows_at_once:
+            return torch.cat(list(map(self, inputs.split(self.rows_at_once))))
         given = ", ".join(f"{tensor.dtype} {list(tensor.shape)}" for tensor in inputs)
         with refusing(f"The model fails on the test set ({given})", Exception):
             # A copy, because a forward pass may change its input in place.

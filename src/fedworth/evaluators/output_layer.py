@@ -1,12 +1,8 @@
 """Finding the layer that gives a model's outputs, by watching it run."""
 
-from typing import Any
-
-from torch.overrides import TorchFunctionMode
-
 from fedworth.evaluators.inputs import Inputs
 from fedworth.evaluators.network import Network
-from fedworth.evaluators.tracing import tensors_in
+from fedworth.evaluators.watching import Watch
 
 
 def output_layer(network: Network, sample: Inputs) -> list[str]:
@@ -14,7 +10,7 @@ def output_layer(network: Network, sample: Inputs) -> list[str]:
 
     The order in which a module declares its layers says nothing, unless it is scripted and cannot be watched.
     """
-    with network.fixed_randomness(), _Uses() as uses:
+    with network.fixed_randomness(), Watch() as watch:
         outputs = network(sample).shape[1]
     matrices = [
         (layer, tensor)
@@ -22,7 +18,8 @@ def output_layer(network: Network, sample: Inputs) -> list[str]:
         for tensor in layer.parameters(recurse=False)
         if tensor.ndim > 1
     ]
-    matrices.sort(key=lambda pair: uses.latest.get(id(pair[1]), 0))
+    last_use = {tensor: number for number, call in enumerate(watch.calls) for tensor in call.given}
+    matrices.sort(key=lambda pair: last_use.get(id(pair[1]), -1))
     if not matrices or len(matrices[-1][1]) != outputs:
         return []
     layer, weight = matrices[-1]
@@ -32,21 +29,3 @@ def output_layer(network: Network, sample: Inputs) -> list[str]:
         if tensor is weight or tensor.shape == (outputs,)
     }
     return [key for key, tensor in network.tensors.items() if id(tensor) in own]
-
-
-class _Uses(TorchFunctionMode):
-    def __init__(self) -> None:
-        super().__init__()
-        self.latest: dict[
-            int, int
-        ] = {}  # by a tensor's id, the number of the last call that computed with it
-        self._calls = 0
-
-    def __torch_function__(
-        self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
-        result = func(*args, **(kwargs or {}))
-        if any(True for _ in tensors_in(result)):  # asking for a shape or a device is no use of it
-            self._calls += 1
-            self.latest |= dict.fromkeys(map(id, tensors_in([args, kwargs])), self._calls)
-        return result

@@ -147,5 +147,4 @@ def _rebatched(batches: list[Inputs]) -> Iterator[Inputs]:
         joined = [torch.cat(column) if len(parts) > 1 else column[0] for column in zip(*parts, strict=True)]
         cost = sum(t.shape[1:].numel() * (1 if t.is_floating_point() else _TOKEN_COST) for t in joined)
         rows = min(_BATCH_ROWS, max(8, _BATCH_NUMBERS // max(1, cost)))
-        for tensors in zip(*(tensor.split(rows) for tensor in joined), strict=True):
-            yield parts[0].holding(list(tensors))
+        yield from parts[0].holding(joined).split(rows)

@@ -4,7 +4,7 @@ Classes and attribute names prove nothing: a `forward` or a hook can do anything
 call is seen, on every test batch, and one that is not understood rules the module out.
 """
 
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,6 +14,7 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from fedworth.evaluators.inputs import Inputs
+from fedworth.evaluators.watching import tensors_in
 
 
 def _spellings(names: str) -> set[Any]:
@@ -176,11 +177,3 @@ class _Watcher(TorchFunctionMode):
     def _follow_linear(self, given: Tensor, weight: str, bias: str | None = None) -> bool:
         self.steps.append(Linear(weight, bias))
         return given.ndim == 2 and "" not in (weight, bias)
-
-
-def tensors_in(nested: Any) -> Iterator[Tensor]:
-    if isinstance(nested, Tensor):
-        yield nested
-    elif isinstance(nested, list | tuple | dict):
-        for item in nested.values() if isinstance(nested, dict) else nested:
-            yield from tensors_in(item)

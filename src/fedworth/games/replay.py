@@ -29,7 +29,7 @@ class Replay(RecordedGame):
     revision = 2
 
     def output_layer(self) -> list[str]:
-        sample = self.evaluator.test.batches[0].map(lambda tensor: tensor[:4])
+        sample = self.evaluator.test.batches[0].first(4)
         return [key for key in output_layer(self.evaluator.network, sample) if key in self.span.shapes]
 
     def prepare(self) -> list[str]:
