@@ -19,15 +19,15 @@ BATCH = 36  # leaves no client a last batch of one row, on which BatchNorm fails
 
 
 def cnn(bench):
-    return _rows(bench, "BatchNorm CNN", "cnn", rounds=5)
+    return _rows(bench, "BatchNorm CNN", "cnn", rounds=5, epochs=1, rate=0.05)
 
 
 def resnet(bench):
-    return _rows(bench, "ResNet-18", resnet18, rounds=3)
+    return _rows(bench, "ResNet-18", resnet18, rounds=3, epochs=3, rate=0.02)
 
 
-def _rows(bench, name, model, rounds):
-    training = Training(rounds=rounds, epochs=1, batch=BATCH, rate=0.05)
+def _rows(bench, name, model, **settings):
+    training = Training(batch=BATCH, **settings)
     federation = federate(bench.mnist, "dirichlet-0.5", 20, model, training, rows=6000, device=bench.device)
     path, test = bench.recorded(federation), tuple(part[:2000] for part in federation.test)
     each = bench.plain_seconds(federation.model, test, batch=256, models=3)
@@ -37,6 +37,8 @@ def _rows(bench, name, model, rounds):
     # Errors come from a smaller test set, on which the many coalitions that they need are affordable.
     few = tuple(part[:200] for part in test)
     game = Replay(fedworth.Run(path), federation.model, few, find_metric("accuracy"), 0, bench.device)
+    nobody, everyone = game(np.array([[False] * 20, [True] * 20]))
+    yield name, "Accuracy before and after training", "", f"{nobody:.2f}, {everyone:.2f}"
     truth = _values(game, 5 * BUDGET, seed=99)
     error = np.mean([np.square(_values(game, BUDGET, seed) - truth) for seed in range(2)])
     # The variance of a mean over permutations is known from one sample, and falls as 1 / count.

@@ -26,7 +26,9 @@ class RecordedSpan(Span):
 
     def _groups(self, keys: Sequence[str]) -> Iterator[dict[str, slice]]:
         """The columns to read in each pass over the files."""
-        width = max(4096, span.BLOCK_NUMBERS // self.rows)
+        # Each pass opens every file. But saved results depend on a sketch, and that on where the cuts fall.
+        blocks = 2 if self.rows <= span.EXACT_ROWS else 1
+        width = max(4096, blocks * span.BLOCK_NUMBERS // self.rows)
         group: dict[str, slice] = {}
         room = width
         for key in keys:
