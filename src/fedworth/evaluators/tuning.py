@@ -26,7 +26,7 @@ def tune(network: Network, batch: Inputs) -> None:
             partial(lay_out, torch.channels_last),
             partial(lay_out, torch.contiguous_format),
         )
-    if network.device.type == "cpu" and (rows := _cached_rows(network, batch.first(3))) < batch.rows:
+    if network.device.type == "cpu" and (rows := _cached_rows(network, batch.first(4))) < batch.rows:
         limit = partial(setattr, network, "rows_at_once")
         _try(network, batch, partial(limit, rows), partial(limit, None))
 

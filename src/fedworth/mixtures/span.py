@@ -53,6 +53,8 @@ class Span(ABC):
 
     def only(self, keys: Sequence[str]) -> "Span":
         """The same rows at `keys` alone."""
+        if len(keys) == len(self.shapes):
+            return self
         part = copy.copy(self)
         Span.__init__(part, self.rows, {key: self.shapes[key] for key in keys}, self.dtype)
         return part.held()
