@@ -8,13 +8,9 @@ from torch import Tensor
 
 from fedworth.games.history import Turn, evenly_spaced, sent_rows, travelled
 
-LOCALITY = 0.1  # μ: the price of leaning on a distant anchor
 PULL_CAP = 3  # times the client's longest update
 ANCHORS = 32
 _RIDGE = 1e-10
-# κ, how much of a displacement one round of local training undoes, is this multiple of the
-# response along the run's own path, kept within these bounds.
-_STIFFNESS, _LEAST_PULL, _MOST_PULL = 6, 0.3, 0.75
 
 
 @dataclass(frozen=True)
@@ -40,8 +36,10 @@ class Move:
 class Predictor:
     """`vectors` stand for the rows of the run's span. Positions are measured from the initial model."""
 
-    def __init__(self, turns: list[Turn], vectors: Tensor, trained: Tensor, part_of_pull: float) -> None:
-        self._turns, self.vectors = turns, vectors
+    def __init__(
+        self, turns: list[Turn], vectors: Tensor, trained: Tensor, pull: float, locality: float
+    ) -> None:
+        self._turns, self.vectors, self.pull, self.locality = turns, vectors, pull, locality
         self._globals = travelled(turns, vectors)
 
         sent, by_rounds = sent_rows(turns), defaultdict(list)
@@ -57,25 +55,6 @@ class Predictor:
             cohort = _Cohort(torch.tensor(clients), torch.tensor(rounds), updates)
             for round_ in rounds:
                 self._cohorts[round_].append(cohort)
-        self.pull = part_of_pull * self._pull([rows for client, rows in sent.items() if trained[client]])
-
-    def _pull(self, histories: list[dict[int, int]]) -> float:
-        """κ, from how much updates changed for each unit that the global model moved.
-
-        Updates a quarter of the run apart are compared: between neighbours, minibatch noise dominates.
-        """
-        responses = [torch.zeros(0)]
-        for rows in histories:
-            if lag := min(max(1, len(rows) // 4), len(rows) - 1):
-                updates, models = self.vectors[list(rows.values())], self._globals[list(rows)]
-                changes, moves = ((ends[lag:] - ends[:-lag]).norm(dim=1) for ends in (updates, models))
-                responses.append((changes / moves)[moves > 0])
-        found = torch.cat(responses)
-        return (
-            min(max(_STIFFNESS * float(found.median()), _LEAST_PULL), _MOST_PULL)
-            if len(found)
-            else _MOST_PULL
-        )
 
     def moves(self, round_: int, members: Tensor, position: Tensor) -> list[Move]:
         turn = self._turns[round_]
@@ -108,7 +87,7 @@ class Predictor:
         chosen = torch.cat([evenly_spaced(len(cohort.rounds), ANCHORS), current]).unique()
         anchors = cohort.rounds[chosen]
         weights, distance = _anchor_weights(
-            position[coalitions], self._globals[anchors], int((anchors < round_).sum())
+            position[coalitions], self._globals[anchors], int((anchors < round_).sum()), self.locality
         )
         pull = (self._longest_pull[cohort.clients] / distance[:, None]).nan_to_num(0).clamp(max=self.pull)
         return Move(
@@ -120,7 +99,9 @@ class Predictor:
         )
 
 
-def _anchor_weights(position: Tensor, anchors: Tensor, current: int) -> tuple[Tensor, Tensor]:
+def _anchor_weights(
+    position: Tensor, anchors: Tensor, current: int, locality: float
+) -> tuple[Tensor, Tensor]:
     """The a with Σa = 1 that minimises ‖x − Σ a·P‖² + μ·Σ a²·‖x − P‖², and the length ‖x − Σ a·P‖."""
     # Measured from the current round's model, which keeps small distances exact.
     position, anchors = position.sub_(anchors[current]), anchors - anchors[current]
@@ -128,7 +109,7 @@ def _anchor_weights(position: Tensor, anchors: Tensor, current: int) -> tuple[Te
     products = (anchors @ anchors.T) - along[:, :, None] - along[:, None, :] + squared[:, None, None]
     diagonal = products.diagonal(dim1=1, dim2=2).clamp_min(0)
     ridge = _RIDGE * diagonal.mean(1, keepdim=True)
-    system = products + torch.diag_embed(LOCALITY * diagonal + torch.where(ridge > 0, ridge, 1))
+    system = products + torch.diag_embed(locality * diagonal + torch.where(ridge > 0, ridge, 1))
     weights = torch.linalg.solve(system, torch.ones_like(diagonal))
     weights /= weights.sum(1, keepdim=True)
     weights[squared == 0] = torch.eye(len(anchors), dtype=weights.dtype)[current]

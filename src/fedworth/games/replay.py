@@ -9,6 +9,7 @@ from fedworth.evaluators.output_layer import output_layer
 from fedworth.games.prediction import ANCHORS, Move, Predictor
 from fedworth.games.reach import Reach
 from fedworth.games.recorded import RecordedGame
+from fedworth.games.response import LEAST_LOCALITY, locality_for, measure_response, pull_for
 from fedworth.mixtures import Mixtures
 
 # The output layer settles sooner than those below it. These are their pulls, as parts of κ.
@@ -32,6 +33,9 @@ class Replay(RecordedGame):
         sample = self.evaluator.test.batches[0].first(4)
         return [key for key in output_layer(self.evaluator.network, sample) if key in self.span.shapes]
 
+    def locality(self, response: float) -> float:
+        return locality_for(response)
+
     def prepare(self) -> list[str]:
         trained, head = self.evidence.trained, self.span.only(self.output_layer())
         gain = self.servers.gain() if self.servers else 1
@@ -39,7 +43,9 @@ class Replay(RecordedGame):
         self._stiffer = head if 0 < head.parameters < self.span.parameters and not self.servers else None
         steps = [turn.step for turn in self.turns]
         vectors = self.servers.vectors if self.servers else _shortened(self.coordinates[:-1], steps)
-        self._predictor = Predictor(self.turns, vectors, trained, _HIDDEN_PULL if self._stiffer else 1)
+        response = measure_response(self.turns, vectors, trained)
+        pull = pull_for(response) * (_HIDDEN_PULL if self._stiffer else 1)
+        self._predictor = Predictor(self.turns, vectors, trained, pull, self.locality(response))
         self._untrained = self.evidence.untrained
         rounds = (
             torch.cat([turn.clients for turn in self.turns]).bincount(minlength=len(self.clients)).double()
@@ -124,12 +130,15 @@ class Replay(RecordedGame):
 
 
 class FirstReplay(Replay):
-    """Saved results name this revision, which treats the output layer as any other."""
+    """Saved results name this revision, which treats the output layer as any other and has a fixed μ."""
 
     revision = 1
 
     def output_layer(self) -> list[str]:
         return []
+
+    def locality(self, response: float) -> float:
+        return LEAST_LOCALITY
 
 
 def _shortened(vectors: Tensor, steps: list[int]) -> Tensor:
