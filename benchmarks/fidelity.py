@@ -4,7 +4,7 @@ from functools import partial
 
 import pandas as pd
 from common import arguments
-from models import layers
+from models import layers, plain_cnn
 
 from fedworth.simulation import Data, Training, federate, load_data
 from fedworth.studies.referee import compare
@@ -25,6 +25,12 @@ CASES = {
             "model": "cnn",
             "rows": 1500,
             "training": usual(rounds=6, batch=32, rate=0.02, momentum=0.9),
+        },
+        "cnn": {"model": "cnn", "rows": 3000, "training": usual(batch=32)},
+        "cnn without BatchNorm": {
+            "model": plain_cnn,
+            "rows": 3000,
+            "training": usual(batch=32, rate=0.02, momentum=0.9),
         },
     },
     "classes": {f"{count} classes": {"classes": count} for count in (4, 2)},

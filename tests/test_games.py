@@ -10,7 +10,7 @@ from torch import nn
 
 import fedworth
 from fedworth.evaluators.metrics import find_metric
-from fedworth.games import Replay, replay
+from fedworth.games import FirstReplay, Replay, replay
 from fedworth.mixtures import span
 from fedworth.run.servers import as_rule
 from fedworth.simulation import Federation, Retrain, Training
@@ -84,7 +84,8 @@ def plain_replay(trained, members, rule="fedavg"):
                 (updates[t][client] - updates[s][client]).norm() / (starts[t] - starts[s]).norm()
             )
     response = torch.stack(responses).median()
-    kappa, mu = (6 * response).clamp(0.3, 0.75), (4 * response**2).clamp(min=0.1)
+    kappa = (6 * response).clamp(0.3, 0.75)
+    mu = (4 * response**2).clamp(min=0.1) if rule == "fedavg" else 0.1
     is_head = flat({key: torch.full_like(t, key[0] == "2") for key, t in trained.initial.items()}).bool()
     hidden_pull, output_pull = (0.8, 4 / 3) if rule == "fedavg" else (1, 1)
     x, stiff, server = starts[0], starts[0], Server(rule)
@@ -157,11 +158,6 @@ def test_a_game_is_its_definition(tmp_path, game, turnout):
     assert result.evaluations == 16
 
 
-class Unbounded(Replay):
-    def output_layer(self):
-        return []
-
-
 def two_classes_each():
     inputs, labels = federations.blobs(800, seed=0)
     held = {c: (labels == place) | (labels == (place + 1) % 4) for place, c in enumerate("abcd")}
@@ -192,7 +188,7 @@ def test_a_member_with_one_class_is_not_credited_with_what_the_others_taught(tmp
     federation = Federation(model, data, test, Training(rounds=15, epochs=1, rate=0.1), loss=loss)
     run, alone = federation.record(tmp_path / "run"), np.eye(3, dtype=bool)
     bounded, unbounded = (
-        game(run, model, test, find_metric("accuracy"), 0, "cpu")(alone) for game in (Replay, Unbounded)
+        game(run, model, test, find_metric("accuracy"), 0, "cpu")(alone) for game in (Replay, FirstReplay)
     )
     truth = Retrain(federation)(alone)
     assert (unbounded - truth)[1:].min() > 0.2
@@ -320,9 +316,9 @@ def test_the_bounds_lift_no_echo_towards_the_steps_that_it_sent_back(tmp_path):
 
     trained = federations.train(federations.perceptron(64), "abcz", rounds=6, cheats={"z": echo})
     run, alone = fedworth.Run(trained.record(tmp_path / "run")), np.eye(4, dtype=bool)[3:]
-    game, unbounded = (
-        kind(run, trained.model, TEST, find_metric("log-loss"), 0, "cpu") for kind in (Replay, Unbounded)
-    )
+    game = Replay(run, trained.model, TEST, find_metric("log-loss"), 0, "cpu")
+    unbounded = copy.copy(game)
+    unbounded._reach = None
     assert not game.evidence.trained[3]
     assert not game.evidence.untrained[3]
     assert game(alone) == pytest.approx(unbounded(alone))

@@ -33,9 +33,6 @@ class Replay(RecordedGame):
         sample = self.evaluator.test.batches[0].first(4)
         return [key for key in output_layer(self.evaluator.network, sample) if key in self.span.shapes]
 
-    def locality(self, response: float) -> float:
-        return locality_for(response)
-
     def prepare(self) -> list[str]:
         trained, head = self.evidence.trained, self.span.only(self.output_layer())
         gain = self.servers.gain() if self.servers else 1
@@ -44,8 +41,11 @@ class Replay(RecordedGame):
         steps = [turn.step for turn in self.turns]
         vectors = self.servers.vectors if self.servers else _shortened(self.coordinates[:-1], steps)
         response = measure_response(self.turns, vectors, trained)
-        pull = pull_for(response) * (_HIDDEN_PULL if self._stiffer else 1)
-        self._predictor = Predictor(self.turns, vectors, trained, pull, self.locality(response))
+        pull, locality = pull_for(response), LEAST_LOCALITY
+        if self._stiffer:
+            # A linear model's updates can be extrapolated far, but those of hidden layers cannot.
+            pull, locality = _HIDDEN_PULL * pull, locality_for(response)
+        self._predictor = Predictor(self.turns, vectors, trained, pull, locality)
         self._untrained = self.evidence.untrained
         rounds = (
             torch.cat([turn.clients for turn in self.turns]).bincount(minlength=len(self.clients)).double()
@@ -130,15 +130,12 @@ class Replay(RecordedGame):
 
 
 class FirstReplay(Replay):
-    """Saved results name this revision, which treats the output layer as any other and has a fixed μ."""
+    """Saved results name this revision, which treats the output layer as any other."""
 
     revision = 1
 
     def output_layer(self) -> list[str]:
         return []
-
-    def locality(self, response: float) -> float:
-        return LEAST_LOCALITY
 
 
 def _shortened(vectors: Tensor, steps: list[int]) -> Tensor:
