@@ -208,3 +208,13 @@ def test_a_single_logit_that_starts_between_0_and_1_is_not_read_as_a_probability
     federation = Federation(model, clients, federations.blobs(99, 5, classes=2), training, loss=loss)
     recorded = fedworth.value(federation.record(tmp_path / "run"), model, metric="log-loss")
     assert fedworth.shapley(Retrain(federation, "log-loss")).everyone == pytest.approx(recorded.everyone)
+
+
+@pytest.mark.parametrize(("shape", "batches"), [((4,), 2), ((4, 3), 3)])
+def test_a_last_batch_of_one_row_is_left_out_only_where_batchnorm_cannot_take_it(tmp_path, shape, batches):
+    torch.manual_seed(0)
+    data = torch.randn(21, *shape), torch.arange(21) % 2
+    model = nn.Sequential(nn.BatchNorm1d(4), nn.Flatten(), nn.Linear(data[0][0].numel(), 2))
+    federation = Federation(model, {"a": data}, data, Training(rounds=1, epochs=1, batch=10))
+    (step,) = federation.record(tmp_path / "run").steps(["0.num_batches_tracked"])
+    assert step.sent[0] == batches

@@ -15,7 +15,6 @@ from timed.bench import times
 from timed.valuing import LEAD
 
 BUDGET = 150
-BATCH = 36  # leaves no client a last batch of one row, on which BatchNorm fails
 
 
 def cnn(bench):
@@ -27,7 +26,7 @@ def resnet(bench):
 
 
 def _rows(bench, name, model, **settings):
-    training = Training(batch=BATCH, **settings)
+    training = Training(batch=36, **settings)
     federation = federate(bench.mnist, "dirichlet-0.5", 20, model, training, rows=6000, device=bench.device)
     path, test = bench.recorded(federation), tuple(part[:2000] for part in federation.test)
     each = bench.plain_seconds(federation.model, test, batch=256, models=3)

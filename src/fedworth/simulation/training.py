@@ -4,12 +4,14 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from numbers import Real
 
 import torch
 from torch import Tensor, nn
 
 from fedworth.errors import FedworthError, choose, refusing, whole_number
+from fedworth.evaluators.network import private_copy
 from fedworth.run.servers import as_rule
 from fedworth.run.states import State
 from fedworth.simulation.datasets import Examples
@@ -84,20 +86,29 @@ class PlainTrainer(Trainer):
     def train(self, jobs: Sequence[Job]) -> Iterator[State]:
         for job in jobs:
             trained = {key: torch.empty_like(stack) for key, stack in job.models.items()}
+            rows = job.order.shape[1]
+            lone_last_row = rows > 1 and rows % self._training.batch == 1
+            order = job.order[:, :-1] if lone_last_row and self._needs_two_rows else job.order
             for index in range(len(job)):
                 self._module.load_state_dict({key: stack[index] for key, stack in job.models.items()})
                 with torch.random.fork_rng(), refusing("Training failed", Exception):
                     torch.manual_seed(job.seed)
                     descend(
-                        list(self._module.parameters()),
-                        self._batch_loss,
-                        self._data,
-                        job.order,
-                        self._training,
+                        list(self._module.parameters()), self._batch_loss, self._data, order, self._training
                     )
                 for key, tensor in self._module.state_dict().items():
                     trained[key][index] = tensor
             yield trained
+
+    @cached_property
+    def _needs_two_rows(self) -> bool:
+        """BatchNorm cannot train on a single value for each channel."""
+        try:
+            with torch.random.fork_rng(), torch.no_grad():
+                private_copy(self._module)(self._data[0][:1].clone())
+        except ValueError:
+            return True
+        return False
 
     def _batch_loss(self, inputs: Tensor, labels: Tensor) -> Tensor:
         return self._loss(self._module(inputs), labels)
