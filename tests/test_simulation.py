@@ -218,3 +218,14 @@ def test_a_last_batch_of_one_row_is_left_out_only_where_batchnorm_cannot_take_it
     federation = Federation(model, {"a": data}, data, Training(rounds=1, epochs=1, batch=10))
     (step,) = federation.record(tmp_path / "run").steps(["0.num_batches_tracked"])
     assert step.sent[0] == batches
+
+
+def test_a_model_that_fails_on_one_row_for_another_reason_is_refused(tmp_path):
+    class Squeezed(nn.Linear):
+        def forward(self, inputs):
+            return super().forward(inputs).squeeze().cumsum(1)  # no perceptron, so it trains plainly
+
+    data = federations.blobs(21, 0)
+    federation = Federation(Squeezed(FEATURES, CLASSES), {"a": data}, TEST, Training(rounds=1, batch=10))
+    with pytest.raises(FedworthError, match="Training failed"):
+        federation.record(tmp_path / "run")

@@ -86,12 +86,10 @@ class PlainTrainer(Trainer):
     def train(self, jobs: Sequence[Job]) -> Iterator[State]:
         for job in jobs:
             trained = {key: torch.empty_like(stack) for key, stack in job.models.items()}
-            rows = job.order.shape[1]
-            lone_last_row = rows > 1 and rows % self._training.batch == 1
-            order = job.order[:, :-1] if lone_last_row and self._needs_two_rows else job.order
             for index in range(len(job)):
                 self._module.load_state_dict({key: stack[index] for key, stack in job.models.items()})
                 with torch.random.fork_rng(), refusing("Training failed", Exception):
+                    order = self._trainable(job.order)
                     torch.manual_seed(job.seed)
                     descend(
                         list(self._module.parameters()), self._batch_loss, self._data, order, self._training
@@ -99,6 +97,11 @@ class PlainTrainer(Trainer):
                 for key, tensor in self._module.state_dict().items():
                     trained[key][index] = tensor
             yield trained
+
+    def _trainable(self, order: Tensor) -> Tensor:
+        rows = order.shape[1]
+        lone_last_row = rows > 1 and rows % self._training.batch == 1
+        return order[:, :-1] if lone_last_row and self._needs_two_rows else order
 
     @cached_property
     def _needs_two_rows(self) -> bool:
