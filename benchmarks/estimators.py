@@ -9,8 +9,8 @@ import shapiq
 from common import arguments
 
 import fedworth
-from fedworth.evaluators.metrics import find_metric
 from fedworth.games import GAMES
+from fedworth.scoring.metrics import find_metric
 from fedworth.simulation import Data, Training, federate, load_data
 
 PEERS = [

@@ -8,8 +8,8 @@ import numpy as np
 from common import arguments, in_fresh_process
 
 import fedworth
-from fedworth.evaluators.metrics import find_metric
 from fedworth.games import Replay
+from fedworth.scoring.metrics import find_metric
 from fedworth.simulation import Training, federate, load_data
 
 

@@ -14,9 +14,9 @@ import torch
 from torch import nn
 
 import fedworth
-from fedworth.evaluators.metrics import find_metric
+from fedworth.audit import warning_signs
 from fedworth.games import GAMES
-from fedworth.games.signs import warning_signs
+from fedworth.scoring.metrics import find_metric
 from fedworth.simulation import Training, federate, load_data
 from fedworth.valuation import hash_rows, with_simulation
 

@@ -12,7 +12,7 @@ import torch
 
 import fedworth
 from fedworth import Run
-from fedworth.run.fedavg import averaged_keys, check_fedavg
+from fedworth.aggregation.check import averaged_keys, check_aggregates
 from fedworth.run.servers import FedAdam, FedYogi
 from tests.deployments import EXAMPLES, HERE, run_script
 from tests.federations import mean
@@ -65,7 +65,7 @@ def test_flower(tmp_path):
     legacy = Run(tmp_path / "legacy")
     assert (legacy.server, legacy.clients, legacy.incomplete) == (FedYogi(), run.clients, None)
     assert [round_.authenticated for round_ in legacy.rounds] == [{"alice"}] * 2
-    check_fedavg(legacy, list(model.state_dict()))
+    check_aggregates(legacy, list(model.state_dict()))
 
 
 def simulate(kind, folder):
@@ -103,7 +103,7 @@ def test_nvflare_with_a_server_optimiser(tmp_path):
     torch.testing.assert_close(run.latest(), final, rtol=0, atol=0)
     assert run.server == FedAdam(rate=0.05, beta_2=0.999, tau=1e-8, correction="torch")
     assert [round_.weights for round_ in run.rounds] == [{"site-1": 600, "site-2": 900, "site-3": 300}] * 3
-    check_fedavg(run, averaged_keys(run))
+    check_aggregates(run, averaged_keys(run))
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,7 @@ import pytest
 
 import fedworth
 from fedworth import FedworthError
-from fedworth.estimators import ESTIMATORS, AdjustedTmc, Game, Tmc, journal
+from fedworth.estimators import ESTIMATORS, AdjustedTmc, Game, Tmc
 from fedworth.estimators.game import FunctionGame
 from fedworth.estimators.recompute import recompute
 
@@ -196,7 +196,7 @@ class Interruptible(Game):
 
 
 def test_an_interrupted_valuation_resumes_but_only_for_the_same_game(monkeypatch):
-    monkeypatch.setattr(journal, "PATIENCE", 0)
+    monkeypatch.setattr(disk_cache, "PATIENCE", 0)
     with pytest.raises(KeyboardInterrupt):
         fedworth.shapley(Interruptible("this", stop_after=100))
     other, same, again = Interruptible("that"), Interruptible("this"), Interruptible("this")

@@ -9,12 +9,12 @@ from torch import nn
 from torch.nn import functional
 
 import fedworth
-from fedworth.evaluators import Network, choice, fused, perceptron, tuning
-from fedworth.evaluators.inputs import Inputs
-from fedworth.evaluators.low_rank import factorise
-from fedworth.evaluators.metrics import find_metric
-from fedworth.evaluators.output_layer import output_layer
 from fedworth.games import Replay
+from fedworth.scoring import Network, choice, fused, perceptron, tuning
+from fedworth.scoring.inputs import Inputs
+from fedworth.scoring.low_rank import factorise
+from fedworth.scoring.metrics import find_metric
+from fedworth.scoring.output_layer import output_layer
 from tests import federations
 from tests.federations import CLASSES, FEATURES, TEST, shapley_by_permutations
 from tests.test_games import plain_or, two_classes_each
@@ -127,7 +127,7 @@ def test_a_linear_model_gets_the_same_values_where_bounds_change_only_some_coali
         (TEST[0].abs(), TEST[1]),
     )
     valued = partial(fedworth.value, trained.record(tmp_path / "run"), trained.model, test, metric="log-loss")
-    monkeypatch.setattr("fedworth.mixtures.models.BLOCK_NUMBERS", 300)
+    monkeypatch.setattr("fedworth.updates.batch.BLOCK_NUMBERS", 300)
     tuned = valued().utilities
     monkeypatch.undo()
     monkeypatch.setattr(choice, "trace_perceptron", lambda *_: None)

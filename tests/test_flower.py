@@ -22,8 +22,8 @@ from flwr.serverapp import strategy as current
 from flwr.supercore.task_identity import TaskIdentity
 
 from fedworth import FedworthError, Run
+from fedworth.aggregation.check import check_aggregates
 from fedworth.integrations.flower import declare_name, record
-from fedworth.run.fedavg import check_fedavg
 
 INITIAL = {"w": np.linspace(-1, 1, 600, dtype=np.float32), "count": np.array(0)}
 
@@ -118,7 +118,7 @@ def test_training_is_unchanged_and_follows_the_recorded_rule(tmp_path, api, name
     assert np.array_equal(recorded, run.latest()["w"])
     assert (run.server.name, run.incomplete, len(run.rounds)) == (rule, None, 20)
     assert (list(run.rounds[1].weights.values()), run.rounds[2].weights) == ([11, 12, 13], {})
-    check_fedavg(run, ["w"])
+    check_aggregates(run, ["w"])
 
 
 def test_the_weight_is_the_metric_that_the_strategy_uses(tmp_path):
@@ -142,7 +142,7 @@ def test_a_restarted_server_resumes_with_or_without_its_momentum(tmp_path, resto
     start(record(second, tmp_path / "run", resume=True), initial=latest)
     run = Run(tmp_path / "run")
     assert (len(run.rounds), run.rounds[5].fresh_server, run.incomplete) == (10, not restore, None)
-    check_fedavg(run, ["w"])
+    check_aggregates(run, ["w"])
 
 
 @pytest.mark.parametrize(

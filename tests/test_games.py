@@ -9,11 +9,11 @@ import torch
 from torch import nn
 
 import fedworth
-from fedworth.evaluators.metrics import find_metric
 from fedworth.games import FirstReplay, Replay, replay
-from fedworth.mixtures import span
 from fedworth.run.servers import as_rule
+from fedworth.scoring.metrics import find_metric
 from fedworth.simulation import Federation, Retrain, Training
+from fedworth.updates import span
 from tests import federations
 from tests.federations import FEATURES, TEST, shapley_by_permutations
 
@@ -263,9 +263,9 @@ def test_twins_are_worth_the_same_and_no_weight_is_worth_nothing(trained, tmp_pa
 
 
 @pytest.mark.parametrize("game", PLAIN)
-@pytest.mark.parametrize("limits", [{"HELD_BYTES": 0, "BLOCK_NUMBERS": 1}, {"EXACT_ROWS": 0}])
+@pytest.mark.parametrize("limits", [{"IN_MEMORY_BYTES": 0, "BLOCK_NUMBERS": 1}, {"EXACT_ROWS": 0}])
 def test_streaming_and_sketching_change_nothing(tmp_path, monkeypatch, game, limits):
-    trained = federations.train(federations.perceptron(hidden=300 if "HELD_BYTES" in limits else 16))
+    trained = federations.train(federations.perceptron(hidden=300 if "IN_MEMORY_BYTES" in limits else 16))
     run = trained.record(tmp_path / "run")
     expected = fedworth.value(run, trained.model, TEST, game=game).values
     for name, limit in limits.items():
@@ -318,7 +318,7 @@ def test_the_bounds_lift_no_echo_towards_the_steps_that_it_sent_back(tmp_path):
     run, alone = fedworth.Run(trained.record(tmp_path / "run")), np.eye(4, dtype=bool)[3:]
     game = Replay(run, trained.model, TEST, find_metric("log-loss"), 0, "cpu")
     unbounded = copy.copy(game)
-    unbounded._reach = None
+    unbounded._bounds = None
     assert not game.evidence.trained[3]
     assert not game.evidence.untrained[3]
     assert game(alone) == pytest.approx(unbounded(alone))

@@ -9,10 +9,10 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import fedworth
 from fedworth import FedworthError
-from fedworth.estimators import journal
-from fedworth.evaluators import TestSet
-from fedworth.evaluators.metrics import METRICS
+from fedworth.estimators import disk_cache
 from fedworth.games.one_round import OneRound
+from fedworth.scoring import TestSet
+from fedworth.scoring.metrics import METRICS
 from tests import federations
 from tests.federations import FEATURES, TEST
 
@@ -192,7 +192,7 @@ def test_kept_utilities_serve_only_the_same_run_model_metric_and_test_set(
         fedworth.value(**{"run": run, "model": trained.model, "test": TEST, "game": "or"} | changes)
         return sum(asked)
 
-    monkeypatch.setattr(journal, "PATIENCE", 0)
+    monkeypatch.setattr(disk_cache, "PATIENCE", 0)
     monkeypatch.setattr(OneRound, "utilities", counting)
     interrupt_at = 3
     with pytest.raises(KeyboardInterrupt):

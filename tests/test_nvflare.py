@@ -19,9 +19,9 @@ from nvflare.app_opt.pt.fedopt import PTFedOptModelShareableGenerator as Optimis
 from nvflare.job_config.api import FedJob
 
 from fedworth import FedworthError, Run
+from fedworth.aggregation.check import check_aggregates
 from fedworth.integrations.nvflare import RunRecorder, record
 from fedworth.integrations.nvflare.rules import rule_of
-from fedworth.run.fedavg import check_fedavg
 from fedworth.run.servers import FedAdagrad, FedAvgM
 
 
@@ -79,7 +79,7 @@ def test_only_what_was_averaged_is_recorded_and_a_restart_resumes(tmp_path):
     assert [round_.weights for round_ in run.rounds] == [{"a": 1, "b": 3}, {}, *[{"a": 1, "b": 3}] * 2]
     assert [round_.authenticated for round_ in run.rounds[2:]] == [set(), {"a", "b"}]
     assert (run.changed_keys(), run.incomplete) == (["w"], None)
-    check_fedavg(run, ["w", "local"])
+    check_aggregates(run, ["w", "local"])
 
 
 @pytest.mark.parametrize(

@@ -6,9 +6,9 @@ from torch.utils.data import DataLoader, TensorDataset
 import fedworth
 from fedworth import FedworthError, Policy
 from fedworth.estimators import ESTIMATORS
-from fedworth.evaluators.metrics import METRICS
 from fedworth.games import GAMES
 from fedworth.policy.terms import CHOICES
+from fedworth.scoring.metrics import METRICS
 from tests import federations
 from tests.federations import TEST
 

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from fedworth import FedworthError, Recorder, Run
-from fedworth.run.fedavg import check_fedavg
+from fedworth.aggregation.check import check_aggregates
 from fedworth.run.servers import FedAdagrad, FedAdam, FedAvg, FedAvgM, FedYogi, as_rule
 
 RULES = [
@@ -85,7 +85,7 @@ def test_stacked_coalitions_step_as_they_would_alone(rule):
 @pytest.mark.parametrize("rule", RULES, ids=str)
 def test_a_server_that_rounds_and_restarts_passes_the_check(tmp_path, rule, dtype):
     run = record(tmp_path / "run", rule, rounds=30, restart=6, dtype=dtype)
-    check_fedavg(run, ["w"])
+    check_aggregates(run, ["w"])
     assert run.server == rule == as_rule(str(rule))
     assert [round_.number for round_ in run.rounds if round_.fresh_server] == [1, 6]
 
@@ -94,20 +94,20 @@ def test_a_server_that_rounds_and_restarts_passes_the_check(tmp_path, rule, dtyp
 def test_a_rate_that_is_off_by_a_thousandth_is_refused(tmp_path, rule):
     run = record(tmp_path / "run", rule, rule.model_copy(update={"rate": rule.rate * 1.001}))
     with pytest.raises(FedworthError, match=r"in round 1.*other settings"):
-        check_fedavg(run, ["w"])
+        check_aggregates(run, ["w"])
 
 
 @pytest.mark.parametrize("rule", RULES, ids=str)
 def test_a_restart_that_was_not_recorded_is_named_however_late(tmp_path, rule):
     with pytest.raises(FedworthError, match=r"in round 40.*lost its state"):
-        check_fedavg(record(tmp_path / "run", rule, rounds=40, restart=40, tell=False), ["w"])
+        check_aggregates(record(tmp_path / "run", rule, rounds=40, restart=40, tell=False), ["w"])
 
 
 def test_the_rule_is_under_the_fingerprint(tmp_path):
     runs = [record(tmp_path / rule.name, FedAvg(), rule) for rule in (FedAvg(), FedYogi())]
     assert runs[0].fingerprint != runs[1].fingerprint
     with pytest.raises(FedworthError, match="record it as FedAvg"):
-        check_fedavg(runs[1], ["w"])
+        check_aggregates(runs[1], ["w"])
 
 
 @pytest.mark.parametrize(

@@ -27,7 +27,8 @@ def test_a_result_and_its_statements_of_version_1_verify():
     assert sum(checked.payout.amounts.values()) == Decimal("1000.00")
 
 
-def test_a_result_by_the_first_revision_of_replay_is_rescored_by_that_revision():
-    saved, run = fedworth.Result.load(STORED / "replay-1/result.json"), STORED / "replay-1/run"
-    assert fedworth.verify(saved, run=run).largest_difference < 1e-6
-    assert fedworth.value(run).values != pytest.approx(saved.values, abs=0.01)
+def test_a_result_of_another_revision_pays_and_names_the_release_that_rescores_it():
+    saved = fedworth.Result.load(STORED / "replay-1/result.json")
+    assert sum(fedworth.verify(saved, pot="100.00").payout.amounts.values()) == 100
+    with pytest.raises(fedworth.FedworthError, match=r"fedworth 0\.1\.0"):
+        fedworth.verify(saved, run=STORED / "replay-1/run")

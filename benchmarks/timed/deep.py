@@ -8,8 +8,8 @@ from models import resnet18
 
 import fedworth
 from fedworth.estimators import Tmc
-from fedworth.evaluators.metrics import find_metric
 from fedworth.games import Replay
+from fedworth.scoring.metrics import find_metric
 from fedworth.simulation import Training, federate
 from timed.bench import times
 from timed.valuing import LEAD

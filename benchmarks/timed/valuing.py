@@ -9,7 +9,7 @@ from torch import nn
 
 import fedworth
 from fedworth.estimators import ESTIMATORS
-from fedworth.evaluators.metrics import METRICS
+from fedworth.scoring.metrics import METRICS
 from fedworth.simulation import Federation, Training, federate
 
 LEAD = "Times quicker than the plain loop"
@@ -33,7 +33,7 @@ def shapes(bench):
     path = bench.recorded(bench.large())
     yield "`replay`", "Peak memory", "", f"{in_fresh_process(_shares, path, bench.device)[1]:.1f} GB"
     quick = _shares(path, bench.device)
-    with patch("fedworth.evaluators.perceptron.SMALL_JOB", float("inf")):
+    with patch("fedworth.scoring.perceptron.SMALL_JOB", float("inf")):
         moved = max(abs(share - quick[client]) for client, share in _shares(path, bench.device).items())
     yield "The cut-off basis", "The most that a share moves", "", f"{moved:.5f}"
 
@@ -56,7 +56,7 @@ def options(bench):
         for name in sorted(names):
             chosen = regressions if name in REGRESSION else cases
             yield f"The {option} `{name}`", LEAD, *(bench.lead(*case, **{option: name}) for case in chosen)
-    with patch("fedworth.evaluators.choice.trace_perceptron", lambda *_: None):
+    with patch("fedworth.scoring.choice.trace_perceptron", lambda *_: None):
         yield "The general evaluator", LEAD, *(bench.lead(*case, turns=1) for case in cases)
     crowd = federate(
         bench.mnist, "dirichlet-0.5", 30, training=Training(epochs=1, rate=0.1), device=bench.device

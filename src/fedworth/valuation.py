@@ -11,19 +11,22 @@ import torch
 from torch import nn
 
 from fedworth.architectures import ARCHITECTURES
+from fedworth.audit import warning_signs
 from fedworth.clients import Client
 from fedworth.errors import FedworthError, choose
 from fedworth.estimators import Estimator, Plan
-from fedworth.evaluators import TestSet
-from fedworth.evaluators.metrics import MetricChoice, find_metric
 from fedworth.files import PathLike
 from fedworth.games import GAMES
 from fedworth.games.roster import Rostered, payees
-from fedworth.games.signs import warning_signs
 from fedworth.policy import Policy, PolicyChoice, as_policy
 from fedworth.policy.terms import spelled_out
 from fedworth.results import Attendance, Result
 from fedworth.run import Run
+from fedworth.run.states import full_precision
+from fedworth.scoring import Network, TestSet, choose_scorer
+from fedworth.scoring.metrics import MetricChoice, find_metric
+from fedworth.scoring.output_layer import output_layer
+from fedworth.updates import History, TensorRoles
 
 _DEFAULTS = {"game": "replay", "estimator": "auto", "metric": "accuracy", "seed": 0}
 
@@ -72,8 +75,8 @@ def value(
         logging.getLogger("fedworth").warning(warning)
 
     model, test = with_simulation(run, model, test)
-    played = game_type(run, model, test, metric_type, plan.seed, device)
-    test_sha256 = hash_rows(played.evaluator.test)
+    played = make_game(run, model, test, game_type, metric_type, plan.seed, device)
+    test_sha256 = hash_rows(played.scorer.test)
     if policy.test_set not in (None, test_sha256):
         raise FedworthError(
             f"This is not the policy's test set: its hash is {test_sha256}, and the policy names "
@@ -89,10 +92,22 @@ def value(
             "agreed_policy": run.policy,
             "rounds": len(run.rounds),
             "attendance": attendance(run, members),
-            "signs": warning_signs(played),
+            "signs": warning_signs(played.history),
             "notes": (*_notes(run, policy), *result.notes),
         }
     )
+
+
+@full_precision()
+def make_game(
+    run: Run, model: Any, test: Any, game_type: Any, metric: Any, seed: int = 0, device: Any = "auto"
+) -> Any:
+    network = Network(model, run.initial(), device)
+    rows = TestSet(test, network.dtype, network.device, seed)
+    parameters, buffers = network.parameters_and_buffers(run.changed_keys())
+    head = {key: 0 for key in output_layer(network, rows.batches[0].first(4)) if key in parameters}
+    history = History(run, TensorRoles(parameters, buffers, network.dtype, head))
+    return game_type(history, choose_scorer(network, rows, metric, history.ends()))
 
 
 def hash_rows(test: TestSet) -> str:

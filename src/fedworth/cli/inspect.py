@@ -17,13 +17,13 @@ def inspect(run: RunFolder, json: Json = False) -> None:
 
 
 def report(opened: "fedworth.Run", json: bool) -> None:
+    from fedworth.aggregation.check import averaged_keys, check_aggregates
     from fedworth.cli.output import print_json
-    from fedworth.run.fedavg import averaged_keys, check_fedavg
 
     refusal = None
     with fedworth.show_progress():
         try:
-            check_fedavg(opened, averaged_keys(opened))
+            check_aggregates(opened, averaged_keys(opened))
         except FedworthError as error:
             refusal = error
     summary = describe(opened) | {"fedavg": refusal is None}

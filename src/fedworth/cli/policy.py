@@ -57,8 +57,8 @@ def policy(
 def _hash(test: str, label: str | None, seed: int) -> str:
     import torch
 
-    from fedworth.evaluators import TestSet
     from fedworth.run.manifest import MANIFEST
+    from fedworth.scoring import TestSet
     from fedworth.valuation import hash_rows
 
     if not Path(test, MANIFEST).is_file():

@@ -1,7 +1,7 @@
 """Shapley values of any cooperative game."""
 
 from fedworth.estimators.base import Estimator
-from fedworth.estimators.game import Coalitions, Floats, Game, Recipe
+from fedworth.estimators.game import Coalitions, Floats, Game, GameSpec
 from fedworth.estimators.permutations import AdjustedTmc, Tmc
 from fedworth.estimators.solve import ESTIMATORS, Plan, shapley
 
@@ -12,8 +12,8 @@ __all__ = [
     "Estimator",
     "Floats",
     "Game",
+    "GameSpec",
     "Plan",
-    "Recipe",
     "Tmc",
     "shapley",
 ]

@@ -7,7 +7,7 @@ from typing import ClassVar
 import numpy as np
 
 from fedworth.estimators.game import Floats
-from fedworth.estimators.ledger import Ledger
+from fedworth.estimators.utility_cache import UtilityCache
 
 Z_95 = 1.959964
 # The one generator whose stream NumPy has promised never to change: saved results depend on it.
@@ -15,7 +15,7 @@ Random = np.random.RandomState
 
 
 @dataclass(frozen=True)
-class Found:
+class ShapleyEstimate:
     values: Floats  # [clients, the game's columns]
     margins: Floats | None = None  # half of each value's 95% interval from sampling
     permutations: int | None = None
@@ -35,7 +35,9 @@ class Estimator(ABC):
         """The fewest coalitions that give values and intervals."""
 
     @abstractmethod
-    def estimate(self, ledger: Ledger, random: Random, budget: int | None, precision: float | None) -> Found:
+    def estimate(
+        self, cache: UtilityCache, random: Random, budget: int | None, precision: float | None
+    ) -> ShapleyEstimate:
         pass
 
 

@@ -40,15 +40,15 @@ def on_cluster(game: Game, cluster: str | bool) -> Iterator[Scorer]:
                 address="auto" if cluster is True else cluster, log_to_driver=False, logging_level="error"
             )
     try:
-        recipe, resources = game.recipe(), ray.cluster_resources()
-        on_gpus = recipe.may_use_gpu and resources.get("GPU", 0) >= 1
+        spec, resources = game.spec(), ray.cluster_resources()
+        on_gpus = spec.may_use_gpu and resources.get("GPU", 0) >= 1
         workers = max(1, int(resources.get("GPU" if on_gpus else "CPU", 0)))
         with refusing("Cannot send the game to the cluster", TypeError):
             # Inside a dict, so that only a worker that has not built the game fetches them.
             parcel = {
                 "name": uuid.uuid4().hex,
-                "build": ray.put(recipe.build),
-                "files": {path.name: ray.put(np.fromfile(path, np.uint8)) for path in recipe.files},
+                "build": ray.put(spec.build),
+                "files": {path.name: ray.put(np.fromfile(path, np.uint8)) for path in spec.files},
                 "device": "cuda" if on_gpus else "cpu",
             }
         remote = ray.remote(num_cpus=1, num_gpus=int(on_gpus), max_calls=0, max_retries=_RETRIES)(_score)

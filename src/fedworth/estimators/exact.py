@@ -4,8 +4,8 @@ from math import comb
 
 import numpy as np
 
-from fedworth.estimators.base import Estimator, Found, Random
-from fedworth.estimators.ledger import Ledger
+from fedworth.estimators.base import Estimator, Random, ShapleyEstimate
+from fedworth.estimators.utility_cache import UtilityCache
 
 _AT_ONCE = 2**14
 
@@ -20,17 +20,19 @@ class Exact(Estimator):
     def least_budget(self, n: int) -> int:
         return 1 << n
 
-    def estimate(self, ledger: Ledger, random: Random, budget: int | None, precision: float | None) -> Found:
-        n = ledger.n
+    def estimate(
+        self, cache: UtilityCache, random: Random, budget: int | None, precision: float | None
+    ) -> ShapleyEstimate:
+        n = cache.n
         coalitions = np.stack([np.arange(2**n) >> i & 1 == 1 for i in range(n)], axis=1)
-        utilities, sizes = ledger(coalitions), coalitions.sum(axis=1)
+        utilities, sizes = cache(coalitions), coalitions.sum(axis=1)
         weights = np.array([1 / (n * comb(n - 1, size)) for size in range(n)])
         values = np.zeros((n, utilities.shape[1]))
         for i in range(n):
             for without in np.array_split(np.flatnonzero(~coalitions[:, i]), 1 + 2**n // _AT_ONCE):
                 gains = utilities[without + 2**i] - utilities[without]
                 values[i] += np.einsum("s,sc->c", weights[sizes[without]], gains)
-        return Found(values)
+        return ShapleyEstimate(values)
 
 
 class LeaveOneOut(Estimator):
@@ -41,5 +43,7 @@ class LeaveOneOut(Estimator):
     def least_budget(self, n: int) -> int:
         return min(n + 2, 1 << n)
 
-    def estimate(self, ledger: Ledger, random: Random, budget: int | None, precision: float | None) -> Found:
-        return Found(ledger.everyone - ledger(~np.eye(ledger.n, dtype=bool)))
+    def estimate(
+        self, cache: UtilityCache, random: Random, budget: int | None, precision: float | None
+    ) -> ShapleyEstimate:
+        return ShapleyEstimate(cache.everyone - cache(~np.eye(cache.n, dtype=bool)))

@@ -18,7 +18,7 @@ Utility = Callable[[Coalitions], ArrayLike]
 
 
 @dataclass(frozen=True)
-class Recipe:
+class GameSpec:
     """How another machine gets the same game."""
 
     build: Callable[[Path, str], "Game"]  # from a folder that holds copies of `files`, on a device
@@ -38,6 +38,7 @@ class Game(ABC):
     cost = 0.0  # about how many arithmetic operations a coalition takes, if known
     folds = 0
     classes: tuple[int, ...] = ()
+    sites: tuple[str, ...] = ()
     rounds: tuple[int, ...] = ()
     NOT_FINITE = "the function returned NaN or infinity"  # the cause to name for such a utility
 
@@ -45,16 +46,16 @@ class Game(ABC):
     def scores(self, coalitions: Coalitions) -> Floats:
         """One row per coalition: its utility, the same without each fold of the test set, and its parts.
 
-        The parts are one for each of `classes`, then one for each of `rounds`. Estimators are linear
-        in the utilities, so every column carries through to the values.
+        The parts are one for each of `classes`, then of `sites`, then of `rounds`. Estimators are
+        linear in the utilities, so every column carries through to the values.
         """
 
     def identity(self) -> str | None:
         """A hash of all that the utilities depend on. With one, a long valuation can resume."""
         return None
 
-    def recipe(self) -> Recipe:
-        return Recipe(lambda folder, device: self)
+    def spec(self) -> GameSpec:
+        return GameSpec(lambda folder, device: self)
 
     def __call__(self, coalitions: Coalitions) -> Floats:
         return self.scores(np.asarray(coalitions, bool))[:, 0]

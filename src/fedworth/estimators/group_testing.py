@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from fedworth.estimators.base import Z_95, Estimator, Found, Random
-from fedworth.estimators.ledger import Ledger
+from fedworth.estimators.base import Z_95, Estimator, Random, ShapleyEstimate
+from fedworth.estimators.utility_cache import UtilityCache
 
 _TESTS_PER_COALITION = 8  # at most, on average: a repeated test is free
 
@@ -20,23 +20,25 @@ class GroupTesting(Estimator):
     def least_budget(self, n: int) -> int:
         return min(1 << n, 2 * n + 2)
 
-    def estimate(self, ledger: Ledger, random: Random, budget: int | None, precision: float | None) -> Found:
-        n = ledger.n
-        equal = (ledger.everyone - ledger.nobody) / n
+    def estimate(
+        self, cache: UtilityCache, random: Random, budget: int | None, precision: float | None
+    ) -> ShapleyEstimate:
+        n = cache.n
+        equal = (cache.everyone - cache.nobody) / n
         if n == 1:
-            return Found(equal[None])
+            return ShapleyEstimate(equal[None])
         budget = min(1 << n, budget or max(1024, 20 * n))
         odds = 1 / np.arange(1, n) + 1 / np.arange(n - 1, 0, -1)
         tests, new = [], set[bytes]()
         for size in random.choice(n - 1, _TESTS_PER_COALITION * max(budget, 256), p=odds / odds.sum()) + 1:
             test = random.permutation(n) < size
-            new |= ledger.unscored(test[None])
-            if ledger.evaluations + len(new) > budget:
+            new |= cache.unscored(test[None])
+            if cache.evaluations + len(new) > budget:
                 break
             tests.append(test)
 
         coalitions = np.array(tests)
-        gains = ledger(coalitions) - ledger.nobody
+        gains = cache(coalitions) - cache.nobody
         signs = odds.sum() * (coalitions - coalitions.mean(axis=1, keepdims=True))
         errors = (signs * gains[:, :1]).std(axis=0, ddof=1) / np.sqrt(len(tests))
-        return Found(equal + signs.T @ gains / len(tests), Z_95 * errors)
+        return ShapleyEstimate(equal + signs.T @ gains / len(tests), Z_95 * errors)

@@ -8,9 +8,9 @@ from numpy.typing import NDArray
 from scipy.special import stdtrit
 
 from fedworth.errors import FedworthError, whole_number
-from fedworth.estimators.base import Estimator, Found, Random
+from fedworth.estimators.base import Estimator, Random, ShapleyEstimate
 from fedworth.estimators.game import Coalitions, Floats
-from fedworth.estimators.ledger import Ledger
+from fedworth.estimators.utility_cache import UtilityCache
 
 Orders = NDArray[np.intp]  # [permutations, clients]
 MOST_PERMUTATIONS = 20_000
@@ -51,23 +51,25 @@ class Tmc(Estimator):
     def least_budget(self, n: int) -> int:
         return min(1 << n, 2 + 2 * (n - 1) * len(self.iteration(n, Random(0))))
 
-    def estimate(self, ledger: Ledger, random: Random, budget: int | None, precision: float | None) -> Found:
-        n, each = ledger.n, len(self.iteration(ledger.n, Random(0)))
-        total, squares = np.zeros((n, len(ledger.nobody))), np.zeros(n)
+    def estimate(
+        self, cache: UtilityCache, random: Random, budget: int | None, precision: float | None
+    ) -> ShapleyEstimate:
+        n, each = cache.n, len(self.iteration(cache.n, Random(0)))
+        total, squares = np.zeros((n, len(cache.nobody))), np.zeros(n)
         count = quiet = 0
         shortfall = None
         # The paper's rule takes one order at a time, and would lose all that its truncation saves.
-        ahead = ledger.bulk // self.together if self.together > 1 else 0
+        ahead = cache.bulk // self.together if self.together > 1 else 0
         while quiet < self.patience or count * each < self.least_permutations:
             wave = [self.iteration(n, random) for _ in range(math.ceil(self.together / each))]
-            wave = wave if budget is None else _affordable(wave, ledger, budget)
+            wave = wave if budget is None else _affordable(wave, cache, budget)
             if not wave or (count > 1 and count * each >= MOST_PERMUTATIONS):
                 limit = (
                     f"{MOST_PERMUTATIONS:,} permutations" if wave else f"the budget of {budget:,} coalitions"
                 )
                 shortfall = f"{self.name} reached {limit} before its values had settled."
                 break
-            marginals = self._marginals(np.concatenate(wave), ledger, ahead)
+            marginals = self._marginals(np.concatenate(wave), cache, ahead)
             for gains in marginals.reshape(len(wave), each, n, -1).mean(1):
                 before = total[:, 0] / max(1, count)
                 total, squares, count = total + gains, squares + gains[:, 0] ** 2, count + 1
@@ -76,23 +78,23 @@ class Tmc(Estimator):
                 quiet = quiet + 1 if count > 1 and change < self.change else 0
         values = total / count
         variance = (squares / count - values[:, 0] ** 2).clip(0) / (count - 1)
-        return Found(values, stdtrit(count - 1, 0.975) * np.sqrt(variance), count * each, shortfall)
+        return ShapleyEstimate(values, stdtrit(count - 1, 0.975) * np.sqrt(variance), count * each, shortfall)
 
-    def _marginals(self, orders: Orders, ledger: Ledger, ahead: int) -> Floats:
+    def _marginals(self, orders: Orders, cache: UtilityCache, ahead: int) -> Floats:
         """[permutations, clients, columns]. A step of all the orders, or `ahead` steps, is one batch."""
         members = np.zeros(orders.shape, bool)
-        scores = np.tile(ledger.nobody, (len(orders), 1))
-        gains = np.zeros((*orders.shape, len(ledger.nobody)))
+        scores = np.tile(cache.nobody, (len(orders), 1))
+        gains = np.zeros((*orders.shape, len(cache.nobody)))
         for step, joining in enumerate(orders.T):
             going = np.flatnonzero(
-                np.abs(ledger.everyone[0] - scores[:, 0]) >= self.tolerance * abs(ledger.everyone[0])
+                np.abs(cache.everyone[0] - scores[:, 0]) >= self.tolerance * abs(cache.everyone[0])
             )
             if not len(going):
                 break
             if ahead > 1 and step % ahead == 0:
-                ledger.expect(_openings(orders[going], np.arange(step, step + ahead)))
+                cache.expect(_openings(orders[going], np.arange(step, step + ahead)))
             members[going, joining[going]] = True
-            reached = ledger(members[going])
+            reached = cache(members[going])
             gains[going, joining[going]], scores[going] = reached - scores[going], reached
         return gains
 
@@ -113,12 +115,12 @@ def _openings(orders: Orders, steps: Orders) -> Coalitions:
     return (np.argsort(orders)[:, None] <= steps[:, None]).reshape(-1, orders.shape[1])
 
 
-def _affordable(wave: list[Orders], ledger: Ledger, budget: int) -> list[Orders]:
+def _affordable(wave: list[Orders], cache: UtilityCache, budget: int) -> list[Orders]:
     """The leading iterations that fit the budget even if none of their orders is cut off."""
     new: set[bytes] = set()
     for count, orders in enumerate(wave):
         for order in orders:
-            new |= ledger.unscored(_openings(order[None], np.arange(ledger.n)))
-        if ledger.evaluations + len(new) > budget:
+            new |= cache.unscored(_openings(order[None], np.arange(cache.n)))
+        if cache.evaluations + len(new) > budget:
             return wave[:count]
     return wave

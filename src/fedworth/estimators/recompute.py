@@ -4,9 +4,9 @@ import numpy as np
 
 from fedworth.errors import FedworthError, choose, refusing
 from fedworth.estimators.game import Coalitions, Floats, Game
-from fedworth.estimators.ledger import Ledger, coalition_keys, coalition_name
 from fedworth.estimators.solve import ESTIMATORS, Plan
 from fedworth.estimators.surrogate import Surrogate, fit
+from fedworth.estimators.utility_cache import UtilityCache, coalition_keys, coalition_name
 from fedworth.results import Result
 
 
@@ -34,12 +34,12 @@ def recompute(result: Result) -> Result:
     if len(result.utilities) == 1 << n:  # the sample grew to every coalition
         return Plan(n, "exact", None, 0, None).solve(game)
     # How far the sample grew turned on rounding, so the sample is taken as it stands.
-    coalitions, ledger = saved_coalitions(result), Ledger(game)
+    coalitions, cache = saved_coalitions(result), UtilityCache(game)
     sizes = coalitions.sum(axis=1)
     groups = [coalitions[sizes == size] for size in range(1, n)]
     if min(map(len, groups)) < 2:
         raise FedworthError("The result holds too few coalitions of some size for the surrogate.")
-    return plan.report(game, estimator, ledger, fit(groups, ledger))
+    return plan.report(game, estimator, cache, fit(groups, cache))
 
 
 class _Saved(Game):

@@ -8,14 +8,14 @@ import numpy as np
 from scipy.special import stdtrit
 
 from fedworth.errors import FedworthError, choose, whole_number
-from fedworth.estimators.base import Estimator, Found, Random, pot_noise
+from fedworth.estimators.base import Estimator, Random, ShapleyEstimate, pot_noise
 from fedworth.estimators.cluster import on_cluster
 from fedworth.estimators.exact import Exact, LeaveOneOut
 from fedworth.estimators.game import Floats, FunctionGame, Game, Utility
 from fedworth.estimators.group_testing import GroupTesting
-from fedworth.estimators.ledger import Ledger
 from fedworth.estimators.permutations import AdjustedTmc, Tmc
 from fedworth.estimators.surrogate import Surrogate
+from fedworth.estimators.utility_cache import UtilityCache
 from fedworth.results import Estimate, Member, Result
 
 ESTIMATORS: dict[str, Estimator] = {
@@ -92,14 +92,14 @@ class Plan:
     def solve(self, game: Game, cluster: str | bool | None = None) -> Result:
         estimator, random = self._estimator or self._automatic(game), Random(np.random.MT19937(self.seed))
         with on_cluster(game, cluster) if cluster else nullcontext() as scorer:
-            ledger = Ledger(game, scorer)
-            found = estimator.estimate(ledger, random, self.budget, self.precision)
-        ledger.journal.discard()
-        return self.report(game, estimator, ledger, found)
+            cache = UtilityCache(game, scorer)
+            found = estimator.estimate(cache, random, self.budget, self.precision)
+        cache.disk.discard()
+        return self.report(game, estimator, cache, found)
 
-    def report(self, game: Game, estimator: Estimator, ledger: Ledger, found: Found) -> Result:
-        gained = ledger.everyone[0] > ledger.nobody[0] and found.values[:, 0].sum() > 0
-        margins = np.zeros(ledger.n) if found.margins is None else found.margins
+    def report(self, game: Game, estimator: Estimator, cache: UtilityCache, found: ShapleyEstimate) -> Result:
+        gained = cache.everyone[0] > cache.nobody[0] and found.values[:, 0].sum() > 0
+        margins = np.zeros(cache.n) if found.margins is None else found.margins
         notes = (*game.provenance.notes, *filter(None, [found.shortfall]))
         return Result(
             **game.provenance.model_dump(exclude={"notes"}),
@@ -109,14 +109,14 @@ class Plan:
             budget=self.budget,
             precision=self.precision,
             seed=self.seed,
-            evaluations=ledger.evaluations,
+            evaluations=cache.evaluations,
             permutations=found.permutations,
             converged=not found.shortfall,
             pot_noise=pot_noise(found.values[:, 0], margins) if gained else None,
-            nobody=ledger.nobody[0],
-            everyone=ledger.everyone[0],
+            nobody=cache.nobody[0],
+            everyone=cache.everyone[0],
             members=_members(game, found, margins, gained),
-            utilities=ledger.utilities(),
+            utilities=cache.utilities(),
         )
 
     def _automatic(self, game: Game) -> Estimator:
@@ -132,7 +132,7 @@ class Plan:
         return Exact() if affordable else Surrogate()
 
 
-def _members(game: Game, found: Found, margins: Floats, gained: bool) -> tuple[Member, ...]:
+def _members(game: Game, found: ShapleyEstimate, margins: Floats, gained: bool) -> tuple[Member, ...]:
     whole, folds, by_class, by_round = np.split(
         found.values, np.cumsum([1, game.folds, len(game.classes)]), axis=1
     )

@@ -5,12 +5,12 @@ from collections.abc import Iterator
 import numpy as np
 
 from fedworth import progress
-from fedworth.estimators.base import Z_95, Estimator, Found, Random, pot_noise
+from fedworth.estimators.base import Z_95, Estimator, Random, ShapleyEstimate, pot_noise
 from fedworth.estimators.design import Design
 from fedworth.estimators.exact import Exact
 from fedworth.estimators.game import Coalitions
 from fedworth.estimators.kriging import size_terms
-from fedworth.estimators.ledger import Ledger
+from fedworth.estimators.utility_cache import UtilityCache
 
 PRECISION = 0.01
 DEFAULT_BUDGET = 30_000
@@ -29,42 +29,44 @@ class Surrogate(Estimator):
     def least_budget(self, n: int) -> int:
         return Design.least(n)
 
-    def estimate(self, ledger: Ledger, random: Random, budget: int | None, precision: float | None) -> Found:
-        n = ledger.n
+    def estimate(
+        self, cache: UtilityCache, random: Random, budget: int | None, precision: float | None
+    ) -> ShapleyEstimate:
+        n = cache.n
         design = Design(n, random)
         most = min(budget or max(DEFAULT_BUDGET, 20 * n), 1 << n)
         spend = most if budget and not precision else min(most, 8 * n + 32)
         while True:
             if spend == 1 << n and n <= Exact.most_clients:
-                return Exact().estimate(ledger, random, budget, precision)
-            found = fit(design.grow(min(spend, design.most)), ledger)
+                return Exact().estimate(cache, random, budget, precision)
+            found = fit(design.grow(min(spend, design.most)), cache)
             assert found.margins is not None
             noise, wanted = pot_noise(found.values[:, 0], found.margins), precision or PRECISION
-            if noise <= wanted or (budget and not precision) or ledger.everyone[0] <= ledger.nobody[0]:
+            if noise <= wanted or (budget and not precision) or cache.everyone[0] <= cache.nobody[0]:
                 return found
             # Noise falls at least as the square root of the sample grows.
             needed = int(1.1 * spend * (noise / wanted) ** 2)
             if spend >= min(most, design.most):
                 shortfall = (
-                    f"Stopped short at {ledger.evaluations:,} coalitions: sampling noise may move "
+                    f"Stopped short at {cache.evaluations:,} coalitions: sampling noise may move "
                     f"{noise:.1%} of a pot, not the {wanted:.1%} wanted. "
                     f"That could take a budget of {min(needed, 1 << n):,}."
                 )
-                return Found(found.values, found.margins, shortfall=shortfall)
+                return ShapleyEstimate(found.values, found.margins, shortfall=shortfall)
             spend = min(most, max(int(1.25 * spend), min(3 * spend, int(spend * noise / wanted * 1.1))))
 
 
-def fit(groups: list[Coalitions], ledger: Ledger) -> Found:
-    n, gain = ledger.n, ledger.everyone - ledger.nobody
-    ledger(np.concatenate(groups))  # in one go, so that the game gets large batches
+def fit(groups: list[Coalitions], cache: UtilityCache) -> ShapleyEstimate:
+    n, gain = cache.n, cache.everyone - cache.nobody
+    cache(np.concatenate(groups))  # in one go, so that the game gets large batches
     values, variance = np.tile(gain / n, (n, 1)), np.zeros(n)
     with progress.task("Fitting the surrogate", len(groups)) as advance:
         for block in _blocks(groups):
-            terms, term_variance = size_terms(block, [ledger(group) for group in block])
+            terms, term_variance = size_terms(block, [cache(group) for group in block])
             values, variance = values + terms, variance + term_variance
             advance(len(block))
     # The terms sum to 0 over clients but for rounding.
-    return Found(values - (values.sum(axis=0) - gain) / n, Z_95 * np.sqrt(variance))
+    return ShapleyEstimate(values - (values.sum(axis=0) - gain) / n, Z_95 * np.sqrt(variance))
 
 
 def _blocks(groups: list[Coalitions]) -> Iterator[list[Coalitions]]:

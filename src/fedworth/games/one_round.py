@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from fedworth.games.recorded import RecordedGame
-from fedworth.mixtures import Mixtures
+from fedworth.updates import ModelBatch
 
 
 class OneRound(RecordedGame):
@@ -13,27 +13,28 @@ class OneRound(RecordedGame):
     name = "or"
 
     def prepare(self) -> list[str]:
-        self._span, self._turns = self.span, self.turns
-        first = self.turns[0]
+        self._matrix, self._rounds = self.matrix, self.history.rounds
+        first = self.history.rounds[0]
         if not self.servers and all(
-            turn.clients.equal(first.clients) and turn.weights.equal(first.weights) for turn in self.turns
+            index.clients.equal(first.clients) and index.weights.equal(first.weights)
+            for index in self.history.rounds
         ):
             # The sum of means is then a mean of sums, as if there had been a single round.
             present = len(first.clients)
-            sums = torch.zeros(2 + present, self.span.rows, dtype=torch.float64)
+            sums = torch.zeros(2 + present, self.matrix.rows, dtype=torch.float64)
             sums[0, 0] = 1
-            for turn in self.turns:
-                sums[1, turn.step] = 1
-                sums[2 + torch.arange(present), turn.updates] = 1
-            self._span = self.span.combined(sums)
-            self._turns = [first.alone()]
+            for index in self.history.rounds:
+                sums[1, index.step] = 1
+                sums[2 + torch.arange(present), index.updates] = 1
+            self._matrix = self.matrix.combined(sums)
+            self._rounds = [first.alone()]
         return []
 
-    def utilities(self, members: Tensor) -> Tensor:
+    def utilities(self, coalitions: Tensor) -> Tensor:
         if self.servers:
-            ends = self.servers.walk(members, self.servers.recorded_mean)
-            return self.evaluator.scores(self.displaced(ends, self.buffers(members)))
-        coefficients = self.start(len(members), self._span.rows)
-        for turn in self._turns:
-            turn.add_step(coefficients, members)
-        return self.evaluator.scores(Mixtures(self._span, coefficients, self.buffers(members)))
+            ends = self.servers.walk(coalitions, self.servers.recorded_mean)
+            return self.scorer.scores(self.displaced(ends, self.history.buffers(coalitions)))
+        coefficients = self.history.initial(len(coalitions), self._matrix.rows)
+        for index in self._rounds:
+            index.add_step(coefficients, coalitions)
+        return self.scorer.scores(ModelBatch(self._matrix, coefficients, self.history.buffers(coalitions)))

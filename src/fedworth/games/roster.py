@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from fedworth.clients import Client, in_order
-from fedworth.estimators import Coalitions, Floats, Game, Recipe
+from fedworth.estimators import Coalitions, Floats, Game, GameSpec
 from fedworth.policy import Policy
 
 _INHERITED = (
@@ -19,6 +19,7 @@ _INHERITED = (
     "cost",
     "folds",
     "classes",
+    "sites",
     "rounds",
     "NOT_FINITE",
 )
@@ -52,10 +53,10 @@ class Rostered(Game):
         identity = self._game.identity()
         return identity and f"{identity} {self._owners.tolist()}"
 
-    def recipe(self) -> Recipe:
-        recipe = self._game.recipe()
-        return replace(recipe, build=partial(_rebuild, recipe, self._payees))
+    def spec(self) -> GameSpec:
+        spec = self._game.spec()
+        return replace(spec, build=partial(_rebuild, spec, self._payees))
 
 
-def _rebuild(recipe: Recipe, payees: dict[Client, Client], folder: Path, device: str) -> Rostered:
-    return Rostered(recipe.build(folder, device), payees)
+def _rebuild(spec: GameSpec, payees: dict[Client, Client], folder: Path, device: str) -> Rostered:
+    return Rostered(spec.build(folder, device), payees)

@@ -4,9 +4,8 @@ import tempfile
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
-import torch
-
 from fedworth import progress
+from fedworth.aggregation.mean import weighted_mean
 from fedworth.errors import FedworthError, refusing
 from fedworth.files import SCRATCH_PREFIX, PathLike
 from fedworth.integrations.array_files import read_arrays
@@ -118,11 +117,11 @@ def _add_rounds(recorder: Recorder, rounds: list[ListedRound], files: _Files, di
 
 
 def _mean(before: State, models: Mapping[str, State], weights: Mapping[str, float]) -> State:
-    mean, total = {}, sum(weights.values())
-    for key, old in before.items():
-        if any(key in model for model in models.values()):
-            summed = torch.zeros(old.shape, dtype=torch.float64)
-            for client in sorted(models):  # so that the order of the rows cannot change a bit
-                summed.add_(models[client].get(key, old), alpha=weights[client] / total)
-            mean[key] = summed.to(old.dtype)
-    return mean
+    clients = sorted(models)  # so that the order of the rows cannot change a bit
+    return {
+        key: weighted_mean((models[c].get(key, old) for c in clients), map(weights.__getitem__, clients)).to(
+            old
+        )
+        for key, old in before.items()
+        if any(key in model for model in models.values())
+    }

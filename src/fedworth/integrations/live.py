@@ -7,16 +7,16 @@ from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
+from fedworth.aggregation.check import averaged_keys, check_aggregates
 from fedworth.errors import FedworthError, refusing
 from fedworth.files import PathLike
 from fedworth.integrations.arrays import masks, without
 from fedworth.policy import PolicyChoice
 from fedworth.run import Recorder, Run
-from fedworth.run.admission import check_folder, checked_terms
-from fedworth.run.fedavg import averaged_keys, check_fedavg
 from fedworth.run.manifest import INCOMPLETE
 from fedworth.run.servers import ServerRule
 from fedworth.run.states import State, checked_state, first_difference
+from fedworth.run.validation import check_folder, checked_terms
 
 ROBUST = "a robust rule keeps or drops updates by comparing them, so it is no weighted mean"
 NOISY = "clipping and noise put things into the aggregate that no client sent"
@@ -86,7 +86,7 @@ class LiveRecording:
 
     @contextmanager
     def guarded(self) -> Iterator[None]:
-        """Turn whatever goes wrong in the block into the end of the recording."""
+        """RoundIndex whatever goes wrong in the block into the end of the recording."""
         try:
             yield
         except Exception as error:
@@ -160,7 +160,7 @@ class LiveRecording:
         """A strategy of the user's own shows what it does only by doing it. Momentum shows in round 2."""
         run = Run(self.path)
         try:
-            check_fedavg(run, averaged_keys(run))
+            check_aggregates(run, averaged_keys(run))
         except FedworthError as error:
             self.log.error("fedworth: VALUING WILL BE REFUSED, unless that tensor is a buffer. %s", error)
 

@@ -10,7 +10,7 @@ import math
 import numpy as np
 from numpy.typing import NDArray
 
-from fedworth.kernels.lanes import WIDTH, add_multiple, compiled, load, nonzero_bits, store, trailing_zeros
+from fedworth.kernels.simd import WIDTH, add_multiple, compiled, load, nonzero_bits, store, trailing_zeros
 
 Matrix = NDArray[np.float32]
 Indices = NDArray[np.int64]

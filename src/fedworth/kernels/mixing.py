@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from fedworth.kernels.lanes import WIDTH, add_multiple, compiled, load, repeated, store, where_above
+from fedworth.kernels.simd import WIDTH, add_multiple, compiled, load, repeated, store, where_above
 
 Floats = NDArray[np.float32]
 TOGETHER = 16  # models whose first layers are mixed while the basis is in the cache

@@ -13,13 +13,13 @@ from fedworth.errors import FedworthError, refusing
 from fedworth.files import SCRATCH_PREFIX, PathLike, flush, write_atomically
 from fedworth.policy import PolicyChoice
 from fedworth.run import manifest
-from fedworth.run.admission import check_folder, checked_terms, checked_weights
 from fedworth.run.headers import RoundHeader, RunHeader
 from fedworth.run.manifest import Manifest
 from fedworth.run.reader import Run, Simulation
 from fedworth.run.servers import ServerRule
 from fedworth.run.states import State, checked_state, first_difference
 from fedworth.run.tensor_files import write_tensors
+from fedworth.run.validation import check_folder, checked_terms, checked_weights
 
 # Disk space held back while recording, so that a full disk can still be reported.
 _SPARE, _SPARE_BYTES = f"{SCRATCH_PREFIX}-spare", 2048

@@ -3,7 +3,8 @@
 import hashlib
 import math
 import re
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import numpy as np
@@ -23,6 +24,16 @@ def as_tensor(data: Any) -> Tensor:
         return data.detach().cpu()
     array = np.asarray(data)
     return torch.from_numpy(np.require(array, array.dtype.newbyteorder("="), ["C_CONTIGUOUS", "WRITEABLE"]))
+
+
+@contextmanager
+def full_precision() -> Iterator[None]:
+    """Set the caller's autocast aside. It would round the scores, and cache stale weights."""
+    with ExitStack() as stack:
+        for kind in ("cpu", "cuda"):
+            if torch.is_autocast_enabled(kind):
+                stack.enter_context(torch.autocast(kind, enabled=False, cache_enabled=False))
+        yield
 
 
 def is_finite(tensor: Tensor) -> bool:

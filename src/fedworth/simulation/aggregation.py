@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable
 import torch
 from torch import Tensor
 
-from fedworth.games.coalition_servers import CoalitionServers
+from fedworth.aggregation.servers import CoalitionServers
 from fedworth.run.servers import ServerRule
 from fedworth.run.states import State
 

@@ -7,10 +7,10 @@ from threading import Event
 import torch
 from torch import Tensor
 
-from fedworth.evaluators.tracing import Linear
 from fedworth.kernels.descent import train_epoch
-from fedworth.kernels.lanes import WIDTH
+from fedworth.kernels.simd import WIDTH
 from fedworth.run.states import State
+from fedworth.scoring.tracing import Linear
 from fedworth.simulation.datasets import Examples
 from fedworth.simulation.training import Job, Trainer, Training
 

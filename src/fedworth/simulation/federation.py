@@ -15,14 +15,14 @@ from torch import nn
 from fedworth import progress
 from fedworth.clients import Client, as_client, in_order
 from fedworth.errors import FedworthError, whole_number
-from fedworth.evaluators.network import find_device, private_copy
-from fedworth.evaluators.test_set import read_examples
 from fedworth.files import PathLike
 from fedworth.run import Recorder, Run
 from fedworth.run.manifest import MANIFEST
 from fedworth.run.reader import Simulation
 from fedworth.run.servers import as_rule
 from fedworth.run.states import State, digest, is_finite
+from fedworth.scoring.network import find_device, private_copy
+from fedworth.scoring.test_set import read_examples
 from fedworth.simulation.aggregation import Aggregator
 from fedworth.simulation.trainers import choose_trainer
 from fedworth.simulation.training import Job, Loss, Trainer, Training

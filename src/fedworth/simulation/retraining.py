@@ -10,19 +10,19 @@ import torch
 from torch import Tensor
 
 from fedworth import progress
-from fedworth.estimators import Coalitions, Recipe
-from fedworth.evaluators import Network, TestSet, choose_evaluator
-from fedworth.evaluators.metrics import MetricChoice, find_metric
-from fedworth.games.tested import TestedGame, full_precision
-from fedworth.mixtures import Mixtures
-from fedworth.run.states import State
+from fedworth.estimators import Coalitions, GameSpec
+from fedworth.games.model_game import ModelGame
+from fedworth.run.states import State, full_precision
+from fedworth.scoring import Network, TestSet, choose_scorer
+from fedworth.scoring.metrics import MetricChoice, find_metric
 from fedworth.simulation.aggregation import Aggregator
 from fedworth.simulation.federation import Federation
+from fedworth.updates import ModelBatch
 
 _STACKED_NUMBERS = 2**27
 
 
-class _Retraining(TestedGame):
+class _Retraining(ModelGame):
     @full_precision()
     def __init__(self, federation: Federation, metric: MetricChoice = "accuracy") -> None:
         self.federation, self.clients = federation, federation.clients
@@ -34,12 +34,10 @@ class _Retraining(TestedGame):
             (tried,) = federation.train([federation.trial()], 0)
         else:  # only a trained model shows whether a single output is a logit or a probability
             tried = self.models(np.ones((1, len(self.clients)), bool))
-        ends = self._mixtures(
+        ends = self._batch(
             {key: torch.cat([federation.initial[key][None], stack]) for key, stack in tried.items()}
         )
-        super().__init__(
-            choose_evaluator(network, test, find_metric(metric), ends), repr(federation.settings)
-        )
+        super().__init__(choose_scorer(network, test, find_metric(metric), ends), repr(federation.settings))
 
         numbers = sum(tensor.numel() for tensor in federation.initial.values())
         room = max(1, _STACKED_NUMBERS // (numbers * (2 + len(self.clients))))
@@ -50,43 +48,43 @@ class _Retraining(TestedGame):
         self.cost = 2 * numbers * passes
 
     @abstractmethod
-    def train_round(self, server: Aggregator, members: Coalitions, round_: int) -> None:
+    def train_round(self, server: Aggregator, coalitions: Coalitions, round_: int) -> None:
         """Take each coalition's model through one round, in place."""
 
-    def utilities(self, members: Tensor) -> Tensor:
+    def utilities(self, coalitions: Tensor) -> Tensor:
         return torch.cat(
             [
-                self.evaluator.scores(self._mixtures(self.models(part.numpy())))
-                for part in members.split(self.batch)
+                self.scorer.scores(self._batch(self.models(part.numpy())))
+                for part in coalitions.split(self.batch)
             ]
         )
 
-    def recipe(self) -> Recipe:
-        return Recipe(
+    def spec(self) -> GameSpec:
+        return GameSpec(
             partial(_rebuild, type(self), self.federation.on("cpu"), self._metric),
             may_use_gpu=self.federation.may_use_gpu,
         )
 
-    def models(self, members: Coalitions) -> State:
+    def models(self, coalitions: Coalitions) -> State:
         """Each coalition's trained model, stacked."""
-        server = self.federation.aggregator(len(members))
+        server = self.federation.aggregator(len(coalitions))
         rounds = self.federation.training.rounds
         with progress.task(
-            f"Training {len(members)} models ({self.federation.trainer.name})", rounds
+            f"Training {len(coalitions)} models ({self.federation.trainer.name})", rounds
         ) as advance:
             for round_ in range(rounds):
-                self.train_round(server, members, round_)
+                self.train_round(server, coalitions, round_)
                 advance(1)
         return server.models
 
-    def _mixtures(self, models: State) -> Mixtures:
+    def _batch(self, models: State) -> ModelBatch:
         (parameters, buffers), initial = self._keys, self.federation.initial
         start = torch.cat([initial[key].flatten() for key in parameters]).to(self._dtype)
         flat = torch.cat([models[key].reshape(len(models[key]), -1) for key in parameters], dim=1)
-        mixtures = Mixtures.displaced(start, flat - start, {key: initial[key].shape for key in parameters})
+        batch = ModelBatch.displaced(start, flat - start, {key: initial[key].shape for key in parameters})
         return replace(
-            mixtures,
-            apart=Mixtures.of(initial, {key: models[key] for key in buffers}, self._dtype)
+            batch,
+            overrides=ModelBatch.of(initial, {key: models[key] for key in buffers}, self._dtype)
             if buffers
             else None,
         )
@@ -97,10 +95,10 @@ class Retrain(_Retraining):
 
     name = "retrain"
 
-    def train_round(self, server: Aggregator, members: Coalitions, round_: int) -> None:
+    def train_round(self, server: Aggregator, coalitions: Coalitions, round_: int) -> None:
         federation, models = self.federation, server.models
-        places = [place for place in federation.present(round_) if members[:, place].any()]
-        holders = [torch.from_numpy(np.flatnonzero(members[:, place])) for place in places]
+        places = [place for place in federation.present(round_) if coalitions[:, place].any()]
+        holders = [torch.from_numpy(np.flatnonzero(coalitions[:, place])) for place in places]
         # In the first round every coalition's member starts from the same model.
         jobs = [
             federation.job(
@@ -118,11 +116,11 @@ class Pooled(_Retraining):
 
     name = "pooled"
 
-    def train_round(self, server: Aggregator, members: Coalitions, round_: int) -> None:
+    def train_round(self, server: Aggregator, coalitions: Coalitions, round_: int) -> None:
         models = server.models
         jobs = [
             self.federation.job({key: stack[[row]] for key, stack in models.items()}, places.tolist(), round_)
-            for row, places in enumerate(map(np.flatnonzero, members))
+            for row, places in enumerate(map(np.flatnonzero, coalitions))
         ]
         for row, trained in enumerate(self.federation.train(jobs, round_)):
             for key, stack in trained.items():

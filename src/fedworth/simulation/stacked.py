@@ -6,8 +6,8 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from fedworth.evaluators.tracing import Perceptron, apply_stacked
 from fedworth.run.states import State
+from fedworth.scoring.tracing import Perceptron, apply_stacked
 from fedworth.simulation.datasets import Examples
 from fedworth.simulation.training import Job, Trainer, Training, descend
 

@@ -6,8 +6,8 @@ import torch
 from torch import nn
 
 from fedworth.errors import FedworthError
-from fedworth.evaluators.inputs import Inputs
-from fedworth.evaluators.tracing import trace_perceptron
+from fedworth.scoring.inputs import Inputs
+from fedworth.scoring.tracing import trace_perceptron
 from fedworth.simulation.datasets import Examples
 from fedworth.simulation.stacked import StackedTrainer
 from fedworth.simulation.training import Job, Loss, PlainTrainer, Trainer, Training

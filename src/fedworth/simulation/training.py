@@ -11,9 +11,9 @@ import torch
 from torch import Tensor, nn
 
 from fedworth.errors import FedworthError, choose, refusing, whole_number
-from fedworth.evaluators.network import private_copy
 from fedworth.run.servers import as_rule
 from fedworth.run.states import State
+from fedworth.scoring.network import private_copy
 from fedworth.simulation.datasets import Examples
 
 Loss = Callable[[Tensor, Tensor], Tensor]

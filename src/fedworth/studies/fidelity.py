@@ -8,7 +8,7 @@ import pandas as pd
 from fedworth import progress
 from fedworth.simulation import Data, Training, federate
 from fedworth.simulation.splits import HARD_SPLITS
-from fedworth.studies.notebook import Notebook
+from fedworth.studies.checkpoint import Checkpoint
 from fedworth.studies.referee import compare
 
 CLIENTS = 6
@@ -19,7 +19,7 @@ REGIMES = {
 
 
 def run_study(
-    data: Data, rows: int, repetitions: int, seed: int, device: str, notebook: Notebook
+    data: Data, rows: int, repetitions: int, seed: int, device: str, checkpoint: Checkpoint
 ) -> pd.DataFrame:
     """One row for each split, regime, repetition and method."""
     rows = min(rows, len(data.train[1]))
@@ -35,6 +35,6 @@ def run_study(
         for setting in settings:
             name = "-".join(map(str, ("fidelity", *setting))).replace("% ", "-")
             labels = dict(zip(("split", "regime", "repetition"), setting, strict=True))
-            found += [labels | row for row in notebook.once(name, lambda: measure(*setting))]  # noqa: B023
+            found += [labels | row for row in checkpoint.once(name, lambda: measure(*setting))]  # noqa: B023
             advance(1)
     return pd.DataFrame(found)

@@ -15,15 +15,15 @@ from torch import Tensor
 
 from fedworth import progress
 from fedworth.estimators import AdjustedTmc, Estimator, Tmc, shapley
-from fedworth.evaluators.metrics import find_metric
 from fedworth.games.one_round import OneRound
 from fedworth.results import Result
 from fedworth.run import Run
+from fedworth.scoring.metrics import find_metric
 from fedworth.simulation import Data, Federation, Pooled, Retrain, Training, federate
 from fedworth.simulation.splits import PAPER_CLIENTS, PAPER_SPLITS
-from fedworth.studies.notebook import Notebook
+from fedworth.studies.checkpoint import Checkpoint
 from fedworth.studies.referee import Method, Values, equal_split, in_order_of, split_by_size, standardised
-from fedworth.valuation import value
+from fedworth.valuation import make_game, value
 
 TRUTH = "Exact Federated"
 POOLED = "Exact Non-Federated"
@@ -45,7 +45,7 @@ class _Algorithm2(OneRound):
     """OR with no shortcut: every coalition's model takes every round's step."""
 
     def prepare(self) -> list[str]:
-        self._span, self._turns = self.span, self.turns
+        self._matrix, self._rounds = self.matrix, self.history.rounds
         return []
 
 
@@ -63,7 +63,7 @@ def run_experiment(
     retrain_up_to: int,
     seed: int,
     device: str,
-    notebook: Notebook,
+    checkpoint: Checkpoint,
 ) -> pd.DataFrame:
     """One row for each case, size, repetition and method, with its time and standardised values."""
 
@@ -77,7 +77,7 @@ def run_experiment(
     rows = []
     with progress.task("The paper's experiment", sum(cost for *_, cost in parts)) as advance:
         for setting, name, work, cost in parts:
-            found = notebook.once("-".join(map(str, (name, *setting))), lambda: work(federation(*setting)))  # noqa: B023
+            found = checkpoint.once("-".join(map(str, (name, *setting))), lambda: work(federation(*setting)))  # noqa: B023
             rows += [dict(zip([*SETTING, "repetition"], setting, strict=True)) | row for row in found]
             advance(cost)
     return pd.DataFrame(rows)
@@ -127,11 +127,11 @@ def _referee(name: str, game: type[Retrain | Pooled], federation: Federation) ->
 
 def _shortcuts(federation: Federation) -> list[dict[str, Any]]:
     def as_in_the_paper(game_type: type[OneRound], estimator: str | Estimator, run: Run) -> Result:
-        game = game_type(
-            run, federation.model, federation.test, find_metric("accuracy"), 0, federation.device
+        game = make_game(
+            run, federation.model, federation.test, game_type, find_metric("accuracy"), 0, federation.device
         )
         # One model at a time, so that the times can be set beside the paper's.
-        game.evaluator = game.evaluator.general()
+        game.scorer = game.scorer.general()
         return shapley(game, estimator=estimator, seed=federation.seed)
 
     methods: dict[str, Method] = {

@@ -17,8 +17,8 @@ from fedworth.report.statements import Statement, statement_figures
 from fedworth.results import Estimate, Result
 
 if TYPE_CHECKING:
-    from fedworth.evaluators.metrics import MetricChoice
     from fedworth.run import Run
+    from fedworth.scoring.metrics import MetricChoice
 
 # Of the largest value. Machines differ in the last bits, and the surrogate's solves magnify that.
 _TOLERANCE = 1e-6

@@ -4,19 +4,19 @@ from typing import Any
 
 import numpy as np
 
+from fedworth.audit import warning_signs
 from fedworth.errors import FedworthError, choose
 from fedworth.estimators import Game
-from fedworth.estimators.ledger import Ledger
 from fedworth.estimators.recompute import saved_coalitions
-from fedworth.evaluators.metrics import METRICS, MetricChoice, find_metric
+from fedworth.estimators.utility_cache import UtilityCache
 from fedworth.files import PathLike
-from fedworth.games import GAMES, REVISIONS
+from fedworth.games import GAMES
 from fedworth.games.roster import Rostered, payees
-from fedworth.games.signs import warning_signs
 from fedworth.policy import Policy
 from fedworth.results import Result
 from fedworth.run import Run
-from fedworth.valuation import attendance, hash_rows, with_simulation
+from fedworth.scoring.metrics import METRICS, MetricChoice, find_metric
+from fedworth.valuation import attendance, hash_rows, make_game, with_simulation
 from fedworth.verification.checks import fail
 
 # The tuned evaluator's shortcut, and another machine's rounding, can each turn a few test rows.
@@ -30,7 +30,7 @@ def rescore(
 ) -> float:
     """Score every coalition again, and return the largest difference."""
     latest = choose("recorded game", str(result.game), GAMES)
-    if not (game_type := REVISIONS.get((latest.name, result.revision or 0))):
+    if result.revision != latest.revision:
         raise FedworthError(
             f"The result's own figures hold, but this release cannot rescore it: it was made by revision "
             f"{result.revision} of the game {result.game}, and this is revision {latest.revision}. "
@@ -44,8 +44,8 @@ def rescore(
             f"{run.path} is not the result's run: its fingerprint is {run.fingerprint}, not {result.run}."
         )
     model, test = with_simulation(run, model, test)
-    game = game_type(run, model, test, find_metric(metric or str(result.metric)), result.seed, device)
-    if (digest := hash_rows(game.evaluator.test)) != result.test_sha256:
+    game = make_game(run, model, test, latest, find_metric(metric or str(result.metric)), result.seed, device)
+    if (digest := hash_rows(game.scorer.test)) != result.test_sha256:
         raise FedworthError(
             f"This is not the result's test set: its hash is {digest}, not {result.test_sha256}."
         )
@@ -61,7 +61,8 @@ def rescore(
     }
     differences = [f"its {name} is another" for name, (saved, found) in facts.items() if saved != found]
     saved, found = (
-        {(s.client, s.kind) for s in signs if s.no_training} for signs in (result.signs, warning_signs(game))
+        {(s.client, s.kind) for s in signs if s.no_training}
+        for signs in (result.signs, warning_signs(game.history))
     )
     differences += [f"it lacks the warning sign {kind} for {client!r}" for client, kind in found - saved]
     differences += [
@@ -73,9 +74,9 @@ def rescore(
 
 def _compare(result: Result, game: Game) -> float:
     coalitions, saved = saved_coalitions(result), np.array(list(result.utilities.values()))
-    ledger = Ledger(game)
-    found = ledger(coalitions)[:, 0]
-    ledger.journal.discard()
+    cache = UtilityCache(game)
+    found = cache(coalitions)[:, 0]
+    cache.disk.discard()
     # Errors in `mr` add up over its rounds.
     scale = max(abs(result.nobody), abs(result.everyone)) * max(1, len(game.rounds)) ** 0.5
     part = max(_TOLERANCE, _ROWS / (result.test_rows or 1))

@@ -8,8 +8,8 @@ from fedworth.files import PathLike
 from fedworth.integrations.nvflare.component import RunRecorder
 from fedworth.integrations.nvflare.rules import rule_of
 from fedworth.policy import PolicyChoice
-from fedworth.run.admission import checked_terms
 from fedworth.run.servers import ServerRule, as_rule
+from fedworth.run.validation import checked_terms
 
 Job = TypeVar("Job")
 

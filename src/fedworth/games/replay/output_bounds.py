@@ -1,0 +1,52 @@
+"""How far a coalition's members could have moved each of the model's outputs."""
+
+import torch
+from torch import Tensor
+
+from fedworth.updates import Bounds, ModelBatch, UpdateMatrix
+from fedworth.updates.rounds import RoundIndex
+
+# Alone, a member makes larger changes than it did among the others. From 4 to 32, values barely differ.
+SLACK = 8
+OPENING = 2  # a coalition's first rounds, in which the recorded updates are close to what it would have sent
+
+
+class OutputBounds:
+    """Bounds on the output layer, whose updates are `matrix`.
+
+    Replay pulls a coalition towards global models, and those know what outsiders taught them.
+    But a member who lacks a class only ever lowers its weights, so it cannot have raised them.
+    `gain` is how far the server steps for each unit of the mean update.
+    """
+
+    def __init__(self, rounds: list[RoundIndex], matrix: UpdateMatrix, trained: Tensor, gain: float) -> None:
+        self._rounds, self._matrix, self._trained, self._gain = rounds, matrix, trained, gain
+        self._changes = _largest_changes(matrix)
+
+    def bounds(self, coalitions: Tensor) -> Bounds:
+        centre = self._changes.new_zeros(len(coalitions), self._matrix.rows)
+        centre[:, 0], joined = 1, torch.zeros(len(coalitions), 1)
+        reach = self._changes.new_zeros(2, len(coalitions), self._changes.shape[2])
+        retraced, pulled = torch.ones(len(coalitions), dtype=torch.bool), coalitions[:, self._trained].any(1)
+        for index in self._rounds:
+            shares, trained = self._gain * index.shares(coalitions).to(centre), self._trained[index.clients]
+            # What may be noise counts as it was sent, and widens nothing.
+            centre[:, index.updates] = shares * ((joined < OPENING) | ~trained)
+            reach += (SLACK * shares * trained) @ self._changes[:, index.updates]
+            joined += shares.any(1, keepdim=True)
+            retraced &= index.complete(coalitions)
+        # Where nothing was pulled, nothing of the outsiders' came in.
+        down, up = reach.masked_fill_((retraced | ~pulled)[:, None], torch.inf)
+        return Bounds(ModelBatch(self._matrix, centre), down, up)
+
+
+def _largest_changes(matrix: UpdateMatrix) -> Tensor:
+    """[2, rows of the matrix, outputs]: the largest fall and rise among an output's weights, or 0."""
+    outputs = next(iter(matrix.shapes.values()))[0]
+    changes = torch.zeros(2, matrix.rows, outputs, dtype=matrix.dtype)
+    for key, columns, vectors in matrix.blocks(list(matrix.shapes)):
+        size = matrix.shapes[key].numel()
+        owners = (torch.arange(*columns.indices(size)) // (size // outputs)).expand_as(vectors)
+        changes[0].scatter_reduce_(1, owners, -vectors, "amax")
+        changes[1].scatter_reduce_(1, owners, vectors, "amax")
+    return changes

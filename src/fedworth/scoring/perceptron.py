@@ -1,0 +1,161 @@
+"""The tuned evaluator.
+
+A first layer's output is linear in its weights. So it is computed for a few basis vectors and
+mixed for each model, in blocks that stay in the processor's cache. Later layers are exact.
+"""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor
+
+from fedworth.run.states import State
+from fedworth.scoring.base import Outputs, Scorer
+from fedworth.scoring.low_rank import factorise
+from fedworth.scoring.metrics import Metric
+from fedworth.scoring.network import Network
+from fedworth.scoring.test_set import TestSet
+from fedworth.scoring.tracing import Perceptron, apply_stacked
+from fedworth.updates import ModelBatch, UpdateMatrix
+
+# The most that a model's first layer may be off, as a part of its distance from the initial model.
+TOLERANCE = 2e-3
+# A job of fewer multiplications than this is quick anyway, so it is done to float32's precision.
+SMALL_JOB = 5e10
+COMPILED_JOB = 2e11  # from here on, the compiled kernel repays the time it takes to load
+_ROUNDING = 1e-6
+_SKETCH_WIDTH = 2048
+_CACHED_NUMBERS = {"cpu": 2**19, "cuda": 2**27}
+
+
+class PerceptronScorer(Scorer):
+    name = "perceptron"
+    shares_work = True
+
+    def __init__(
+        self, network: Network, test: TestSet, metric: Metric, ends: Tensor, perceptron: Perceptron
+    ) -> None:
+        super().__init__(network, test, metric, ends)
+        self._first, self._rest = perceptron.first, perceptron.rest
+        self._features = torch.cat(perceptron.features)
+        self._units, self._inputs = map(int, network.tensors[self._first.weight].shape)
+        self._relu_layers = perceptron.relu_layers() or []
+        self._later_keys = perceptron.tensors(start=1)
+        self._coordinates: WeakKeyDictionary[UpdateMatrix, Tensor] = WeakKeyDictionary()
+
+    def numbers_per_model(self, models: ModelBatch) -> int:
+        return sum(self.network.tensors[key].numel() for key in [*self._first.tensors, *self._later_keys])
+
+    def cost(self) -> float:
+        # Mixing takes about an eighth of a first layer's work.
+        later = sum(self.network.tensors[key].numel() for key in self._later_keys)
+        return 2 * self.test.rows * (self._units * self._inputs / 8 + later)
+
+    def _scores(self, models: ModelBatch) -> Tensor:
+        if not models.bounds or models.is_plain(self._first.tensors):
+            return super()._scores(models)
+        # A linear model has bounds on its first layer. Those models that they leave alone can still be mixed.
+        free, changed = replace(models, bounds=None), models.changed_by_bounds()
+        parts = [part for part in (free[~changed], models[changed]) if len(part)]
+        return torch.cat(list(map(super()._scores, parts)))[changed.argsort(stable=True).argsort()]
+
+    def outputs(self, models: ModelBatch) -> Iterator[Outputs]:
+        later = self._tensors(models, self._later_keys)
+        factors = self._factorise(models) if models.is_plain(self._first.tensors) else None
+        if factors is None:
+            yield from self._in_torch(len(models), self._tensors(models, self._first.tensors), None, later)
+            return
+        mixing, basis = factors
+        first = self._tensors(ModelBatch(models.matrix, basis), self._first.tensors, origin=basis[:, 0])
+        fusable = (
+            len(self._relu_layers) > 1 and self._features.is_cpu and self._features.dtype == torch.float32
+        )
+        if fusable and self._job(models) > COMPILED_JOB:
+            yield from self._fused(first, mixing, later)
+        else:
+            yield from self._in_torch(len(models), first, mixing, later)
+
+    def _fused(self, first: State, mixing: Tensor, later: State) -> Iterator[Outputs]:
+        from fedworth.scoring.fused import fused_outputs
+
+        layers = [(later[layer.weight], later.get(layer.bias or "")) for layer in self._relu_layers[1:]]
+        basis, last_steps = (
+            (first[self._first.weight], first.get(self._first.bias or "")),
+            self._rest[2 * len(layers) :],
+        )
+        only_guesses = self.metric.needs_only_guesses and not last_steps and self._ends.shape[1] > 1
+        for rows, values in fused_outputs(self._features, basis, mixing, layers, only_guesses):
+            yield Outputs(slice(None), rows, apply_stacked(last_steps, values, later), only_guesses)
+
+    def _in_torch(self, count: int, first: State, mixing: Tensor | None, later: State) -> Iterator[Outputs]:
+        rank = len(first[self._first.weight])
+        cached = _CACHED_NUMBERS[self.network.device.type]
+        widest = max([self._units, *(later[key].shape[1] for key in later)])
+        block_rows = max(128, _floor_power_of_two(cached // (2 * rank * self._units)))
+        block_models = max(1, cached // (widest * block_rows))
+        groups = [slice(start, start + block_models) for start in range(0, count, block_models)]
+        weights = [{key: stack[group] for key, stack in later.items()} for group in groups]
+        for rows, projected in self._project(first, block_rows):
+            blocks = []
+            for group, tensors in zip(groups, weights, strict=True):
+                hidden = projected[group] if mixing is None else mixing[group] @ projected
+                blocks.append(apply_stacked(self._rest, hidden.view(len(hidden), self._units, -1), tensors))
+            yield Outputs(slice(None), rows, torch.cat(blocks))
+
+    def _job(self, models: ModelBatch) -> int:
+        return len(models) * self.test.rows * self._units * self._inputs
+
+    def _factorise(self, models: ModelBatch) -> tuple[Tensor, Tensor] | None:
+        """`mixing @ basis` in place of the coefficients, if that is quicker."""
+        # Mixing costs rank · (inputs + models) for each unit and row, against inputs · models.
+        most = min(self._inputs * len(models) // (self._inputs + len(models)) - 2, _SKETCH_WIDTH // 3)
+        if most < 1:
+            return None
+        factors = factorise(
+            models.coefficients[:, 1:],
+            self._coordinates_of(models.matrix)[1:-1],
+            TOLERANCE if self._job(models) > SMALL_JOB else _ROUNDING,
+            most,
+        )
+        if factors is None:
+            return None
+        mixing, basis = factors
+        mixing = torch.cat([models.coefficients[:, :1], mixing], dim=1)
+        return mixing.to(self._features), torch.block_diag(basis.new_ones(1, 1), basis)
+
+    def _coordinates_of(self, matrix: UpdateMatrix) -> Tensor:
+        """The matrix's first layers, with each weight scaled by the size of the input that it meets."""
+        if matrix not in self._coordinates:
+            sizes = (self._features.norm(dim=0).cpu() / self.test.rows**0.5, torch.ones(()))
+            scales = {
+                key: size
+                for key, size in zip(self._first.tensors, sizes, strict=False)
+                if key in matrix.shapes
+            }
+            self._coordinates[matrix] = matrix.coordinates(scales, _SKETCH_WIDTH)
+        return self._coordinates[matrix]
+
+    def _tensors(self, models: ModelBatch, keys: list[str], origin: Tensor | None = None) -> State:
+        """Stacked tensors on the device. One that training never changed is the network's own."""
+        stacked = {key: stack.to(self.network.device) for key, stack in models.stacked(keys).items()}
+        for key in set(keys) - stacked.keys():
+            fixed = self.network.tensors[key].expand(len(models), *self.network.tensors[key].shape)
+            stacked[key] = (
+                fixed if origin is None else (fixed.movedim(0, -1) * origin.to(fixed)).movedim(-1, 0)
+            )
+        return stacked
+
+    def _project(self, first: State, block_rows: int) -> Iterator[tuple[slice, Tensor]]:
+        """The first layer's outputs [basis, units · rows], a block of rows at a time."""
+        weight = first[self._first.weight].reshape(-1, self._inputs)
+        bias = first[self._first.bias].reshape(-1, 1) if self._first.bias else weight.new_zeros(1, 1)
+        for start in range(0, self.test.rows, block_rows):
+            features = self._features[start : start + block_rows]
+            projected = torch.addmm(bias, weight, features.T)
+            yield slice(start, start + len(features)), projected.view(-1, self._units * len(features))
+
+
+def _floor_power_of_two(number: int) -> int:
+    return 1 << max(0, number.bit_length() - 1)

@@ -1,0 +1,61 @@
+"""Quicker ways to run a model. Each is kept only if it gives the same outputs."""
+
+from collections.abc import Callable
+from functools import partial
+
+import torch
+from torch import nn
+
+from fedworth.errors import FedworthError
+from fedworth.scoring.inputs import Inputs
+from fedworth.scoring.network import Network
+from fedworth.scoring.op_recorder import OpRecorder
+
+# An activation much larger than this leaves the cache, and its memory is mapped anew for every batch.
+_CACHED_NUMBERS = 2**20
+_LEAST_ROWS = 8
+
+
+def tune(network: Network, batch: Inputs) -> None:
+    if any(isinstance(module, nn.Conv2d) for module in network.module.modules()):
+        # Convolutions and pooling are much quicker with the channels innermost.
+        lay_out = partial(_lay_out, network.module)
+        _try(
+            network,
+            batch.first(4),
+            partial(lay_out, torch.channels_last),
+            partial(lay_out, torch.contiguous_format),
+        )
+    if network.device.type == "cpu" and (rows := _cached_rows(network, batch.first(4))) < batch.rows:
+        limit = partial(setattr, network, "rows_at_once")
+        _try(network, batch, partial(limit, rows), partial(limit, None))
+
+
+def _try(network: Network, sample: Inputs, change: Callable[[], None], undo: Callable[[], None]) -> None:
+    with network.fixed_randomness():
+        expected = network(sample)
+        try:
+            change()
+            if (network(sample) - expected).abs().max() <= 1e-4 * expected.abs().max():
+                return
+        except FedworthError:
+            pass  # as when `view` refuses another layout
+    undo()
+
+
+def _lay_out(model: nn.Module, layout: torch.memory_format) -> None:
+    for module in model.modules():
+        if isinstance(module, nn.Conv2d) and isinstance(module.weight, nn.Parameter):
+            # `to` would leave a weight with a single input channel as it is.
+            module.weight.data = torch.empty_like(module.weight, memory_format=layout).copy_(
+                module.weight.data
+            )
+
+
+def _cached_rows(network: Network, sample: Inputs) -> int:
+    with network.fixed_randomness(), OpRecorder() as watch:
+        network(sample)
+    widths = [shape[1:].numel() for call in watch.calls for shape in call.made if shape[:1] == (sample.rows,)]
+    # Every batch reads all the weights, so a large model wants larger batches.
+    room = max(_CACHED_NUMBERS, sum(tensor.numel() for tensor in network.module.parameters()) // 4)
+    return max(_LEAST_ROWS, room // max([1, *widths]))

@@ -1,0 +1,100 @@
+"""What a game hands to an evaluator."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from fedworth.run.states import State
+from fedworth.updates.matrix import BLOCK_NUMBERS, InMemoryMatrix, UpdateMatrix
+
+
+@dataclass(frozen=True)
+class Bounds:
+    """How far a layer may lie below and above `centre`, for each of its outputs."""
+
+    centre: "ModelBatch"
+    down: Tensor  # [models, outputs]
+    up: Tensor
+
+    def __getitem__(self, models: slice | Tensor) -> "Bounds":
+        return Bounds(self.centre[models], self.down[models], self.up[models])
+
+    def parts(self) -> list[slice]:
+        """Few enough models at a time that their limits take little memory."""
+        size = max(1, BLOCK_NUMBERS // self.centre.matrix.parameters)
+        return [slice(start, start + size) for start in range(0, len(self.centre), size)]
+
+    def clamp(self, stacks: State) -> None:
+        for part in self.parts():
+            for key, centre in self.centre[part].stacked(stacks).items():
+                shape = len(centre), -1, *[1] * (centre.ndim - 2)
+                down, up = (end[part].view(shape).to(centre) for end in (self.down, self.up))
+                stacks[key][part].clamp_(centre - down, centre.add_(up))
+
+
+@dataclass(frozen=True)
+class ModelBatch:
+    """Model j is `coefficients[j] @ matrix`, within `bounds`. For parameters, the first coefficient is 1."""
+
+    matrix: UpdateMatrix
+    coefficients: Tensor  # [models, matrix.rows]
+    overrides: "ModelBatch | None" = None  # tensors that follow a rule of their own, such as buffers
+    bounds: Bounds | None = None
+
+    @classmethod
+    def of(cls, initial: State, stacks: State, dtype: torch.dtype) -> "ModelBatch":
+        """Models that are already built, given as stacked tensors."""
+        rows = {key: torch.cat([initial[key][None], stack]).to(dtype) for key, stack in stacks.items()}
+        count = len(next(iter(rows.values())))
+        return cls(InMemoryMatrix(count, rows, dtype), torch.eye(count, dtype=torch.float64)[1:])
+
+    @classmethod
+    def displaced(
+        cls, initial: Tensor, displacements: Tensor, shapes: Mapping[str, torch.Size]
+    ) -> "ModelBatch":
+        """The flat `initial` model plus each row of `displacements`."""
+        parts = torch.cat([initial[None], displacements]).split(
+            [shape.numel() for shape in shapes.values()], dim=1
+        )
+        rows = {
+            key: part.reshape(-1, *shape) for (key, shape), part in zip(shapes.items(), parts, strict=True)
+        }
+        coefficients = torch.eye(1 + len(displacements), dtype=torch.float64)[1:]
+        coefficients[:, 0] = 1
+        return cls(InMemoryMatrix(1 + len(displacements), rows, initial.dtype), coefficients)
+
+    def __len__(self) -> int:
+        return len(self.coefficients)
+
+    def __getitem__(self, models: slice | Tensor) -> "ModelBatch":
+        overrides, bounds = self.overrides, self.bounds
+        return ModelBatch(
+            self.matrix, self.coefficients[models], overrides and overrides[models], bounds and bounds[models]
+        )
+
+    def is_plain(self, keys: Collection[str]) -> bool:
+        """Whether the coefficients alone give these tensors."""
+        others = filter(None, [self.overrides, self.bounds.centre if self.bounds else None])
+        return all(other.matrix.shapes.keys().isdisjoint(keys) for other in others)
+
+    def stacked(self, keys: Collection[str] | None = None) -> State:
+        """The models' tensors, stacked along a new first dimension: all of them, or those among `keys`."""
+        stacks = self.overrides.stacked(keys) if self.overrides else {}
+        wanted = [key for key in self.matrix.shapes if key not in stacks and (keys is None or key in keys)]
+        stacks |= self.matrix.combine(self.coefficients, wanted)
+        if self.bounds:
+            self.bounds.clamp(stacks)
+        return stacks
+
+    def changed_by_bounds(self) -> Tensor:
+        """A flag for each model."""
+        changed = torch.zeros(len(self), dtype=torch.bool)
+        if self.bounds:
+            keys = self.bounds.centre.matrix.shapes
+            for part in self.bounds.parts():
+                bounded = self[part].stacked(keys)
+                for key, free in replace(self[part], bounds=None).stacked(keys).items():
+                    changed[part] |= (free != bounded[key]).flatten(1).any(1)
+        return changed
