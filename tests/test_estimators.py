@@ -5,7 +5,7 @@ import pytest
 
 import fedworth
 from fedworth import FedworthError
-from fedworth.estimators import ESTIMATORS, AdjustedTmc, Game, Tmc
+from fedworth.estimators import ESTIMATORS, AdjustedTmc, Game, Tmc, disk_cache
 from fedworth.estimators.game import FunctionGame
 from fedworth.estimators.recompute import recompute
 

@@ -15,7 +15,7 @@ def normalised(weights: Tensor) -> Tensor:
 def weighted_mean(tensors: Iterable[Tensor], weights: Iterable[float]) -> Tensor:
     """In float64, and one tensor at a time."""
     shares = normalised(torch.tensor(list(weights), dtype=torch.float64)).tolist()
-    total = None
+    total: Tensor | None = None
     for tensor, share in zip(tensors, shares, strict=True):
         total = tensor.double() * share if total is None else total.add_(tensor, alpha=share)
     assert total is not None

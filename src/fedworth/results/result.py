@@ -12,7 +12,8 @@ from fedworth.errors import FedworthError, refusing
 from fedworth.files import Document, PathLike, check_writable, write_atomically
 from fedworth.policy import VALUATION_TERMS, Policy
 from fedworth.policy.terms import CHOICES, content_hash
-from fedworth.results.parts import Attendance, Member, Provenance, Sign
+from fedworth.results.parts import Attendance, Member, Provenance
+from fedworth.results.signs import Sign
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

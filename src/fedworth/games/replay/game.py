@@ -5,7 +5,6 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from fedworth.audit.evidence import weigh_evidence
 from fedworth.games.recorded import RecordedGame
 from fedworth.games.replay.output_bounds import OutputBounds
 from fedworth.games.replay.prediction import ANCHORS, Move, Predictor
@@ -27,53 +26,30 @@ class Replay(RecordedGame):
     """
 
     name = "replay"
-    revision = 2
+    revision = 3
 
     def prepare(self) -> list[str]:
-        self.evidence = weigh_evidence(self.history)
-        trained, head = self.evidence.trained, self.matrix.only(list(self.history.roles.output_layer))
+        head = self.matrix.only(list(self.history.roles.output_layer))
         gain = self.servers.gain() if self.servers else 1
-        self._bounds = OutputBounds(self.history.rounds, head, trained, gain) if head.shapes else None
+        self._bounds = OutputBounds(self.history.rounds, head, gain) if head.shapes else None
         self._stiffer = head if 0 < head.parameters < self.matrix.parameters and not self.servers else None
         steps = [index.step for index in self.history.rounds]
         vectors = self.servers.vectors if self.servers else _shortened(self.history.coordinates[:-1], steps)
-        response = measure_response(self.history.rounds, vectors, trained)
+        response = measure_response(self.history.rounds, vectors)
         pull, locality = pull_for(response), LEAST_LOCALITY
         if self._stiffer:
             # A linear model's updates can be extrapolated far, but those of hidden layers cannot.
             pull, locality = _HIDDEN_PULL * pull, locality_for(response)
-        self._predictor = Predictor(self.history.rounds, vectors, trained, pull, locality)
-        self._untrained = self.evidence.untrained
+        self._predictor = Predictor(self.history.rounds, vectors, pull, locality)
         rounds = (
             torch.cat([index.clients for index in self.history.rounds])
             .bincount(minlength=len(self.clients))
             .double()
         )
         self._anchor_weights_held = rounds * rounds.clamp(max=ANCHORS)
-        return [
-            f"{self.clients[client]!r} sent only what looks like zeros or noise, which earns nothing."
-            for client in self._untrained.nonzero().flatten().tolist()
-        ]
+        return []
 
     def utilities(self, coalitions: Tensor) -> Tensor:
-        if not self._untrained.any():
-            return self._replayed(coalitions)
-        # Zeros or noise can help, by luck or by damping a step. That takes no data, so it earns nothing.
-        everyone = torch.ones_like(coalitions[:1])
-        distinct, places = torch.cat([coalitions, coalitions & ~self._untrained, everyone]).unique(
-            dim=0, return_inverse=True
-        )
-        scores, without, recorded = self._replayed(distinct)[places].split(
-            [len(coalitions), len(coalitions), 1]
-        )
-        # If they helped the recorded run, whose score stands, the others together get the credit.
-        all_others = (coalitions | self._untrained).all(1, keepdim=True) & ~self._untrained.all()
-        without = torch.where(all_others & (recorded[:, :1] > without[:, :1]), recorded, without)
-        joined = (coalitions & self._untrained).any(1, keepdim=True)
-        helped = scores[:, :1] > without[:, :1]
-        return torch.where(coalitions.all(1, keepdim=True) | (joined & ~helped), scores, without)
-
-    def _replayed(self, coalitions: Tensor) -> Tensor:
         bounds = self._bounds.bounds(coalitions) if self._bounds else None
         return self.scorer.scores(replace(self._models(coalitions), bounds=bounds))
 

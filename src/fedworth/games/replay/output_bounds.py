@@ -19,24 +19,23 @@ class OutputBounds:
     `gain` is how far the server steps for each unit of the mean update.
     """
 
-    def __init__(self, rounds: list[RoundIndex], matrix: UpdateMatrix, trained: Tensor, gain: float) -> None:
-        self._rounds, self._matrix, self._trained, self._gain = rounds, matrix, trained, gain
+    def __init__(self, rounds: list[RoundIndex], matrix: UpdateMatrix, gain: float) -> None:
+        self._rounds, self._matrix, self._gain = rounds, matrix, gain
         self._changes = _largest_changes(matrix)
 
     def bounds(self, coalitions: Tensor) -> Bounds:
         centre = self._changes.new_zeros(len(coalitions), self._matrix.rows)
         centre[:, 0], joined = 1, torch.zeros(len(coalitions), 1)
         reach = self._changes.new_zeros(2, len(coalitions), self._changes.shape[2])
-        retraced, pulled = torch.ones(len(coalitions), dtype=torch.bool), coalitions[:, self._trained].any(1)
+        retraced = torch.ones(len(coalitions), dtype=torch.bool)
         for index in self._rounds:
-            shares, trained = self._gain * index.shares(coalitions).to(centre), self._trained[index.clients]
-            # What may be noise counts as it was sent, and widens nothing.
-            centre[:, index.updates] = shares * ((joined < OPENING) | ~trained)
-            reach += (SLACK * shares * trained) @ self._changes[:, index.updates]
+            shares = self._gain * index.shares(coalitions).to(centre)
+            centre[:, index.updates] = shares * (joined < OPENING)
+            reach += SLACK * shares @ self._changes[:, index.updates]
             joined += shares.any(1, keepdim=True)
             retraced &= index.complete(coalitions)
         # Where nothing was pulled, nothing of the outsiders' came in.
-        down, up = reach.masked_fill_((retraced | ~pulled)[:, None], torch.inf)
+        down, up = reach.masked_fill_(retraced[:, None], torch.inf)
         return Bounds(ModelBatch(self._matrix, centre), down, up)
 
 

@@ -18,7 +18,7 @@ class _Cohort:
     """Clients who took part in the same rounds, and so share their anchors."""
 
     clients: Tensor
-    rounds: Tensor  # places in `rounds`
+    rounds: Tensor  # places in the run's rounds
     updates: Tensor  # [clients, rounds]: rows of the matrix
 
 
@@ -36,24 +36,22 @@ class Move:
 class Predictor:
     """`vectors` stand for the rows of the run's matrix. Positions are measured from the initial model."""
 
-    def __init__(
-        self, rounds: list[RoundIndex], vectors: Tensor, trained: Tensor, pull: float, locality: float
-    ) -> None:
+    def __init__(self, rounds: list[RoundIndex], vectors: Tensor, pull: float, locality: float) -> None:
         self._rounds, self.vectors, self.pull, self.locality = rounds, vectors, pull, locality
         self._globals = travelled(rounds, vectors)
 
         sent, by_rounds = sent_rows(rounds), defaultdict(list)
         lengths = vectors.norm(dim=1).double()
-        # The pull stands for real training, so it has to be earned.
-        self._longest_pull = torch.zeros(len(trained), dtype=torch.float64)
+        # Bounded by the client's own updates, so that one who barely moves is barely pulled.
+        self._longest_pull = torch.zeros(1 + max(sent), dtype=torch.float64)
         for client, rows in sent.items():
             by_rounds[tuple(rows)].append(client)
-            self._longest_pull[client] = PULL_CAP * lengths[list(rows.values())].max() * trained[client]
+            self._longest_pull[client] = PULL_CAP * lengths[list(rows.values())].max()
         self._cohorts: list[list[_Cohort]] = [[] for _ in rounds]
-        for rounds, clients in by_rounds.items():
+        for attended, clients in by_rounds.items():
             updates = torch.tensor([list(sent[client].values()) for client in clients])
-            cohort = _Cohort(torch.tensor(clients), torch.tensor(rounds), updates)
-            for round_ in rounds:
+            cohort = _Cohort(torch.tensor(clients), torch.tensor(attended), updates)
+            for round_ in attended:
                 self._cohorts[round_].append(cohort)
 
     def moves(self, round_: int, coalitions: Tensor, position: Tensor) -> list[Move]:

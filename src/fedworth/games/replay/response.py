@@ -9,17 +9,17 @@ LEAST_LOCALITY = 0.1
 _STIFFNESS, _LEAST_PULL, _MOST_PULL = 6, 0.3, 0.75
 
 
-def measure_response(rounds: list[RoundIndex], vectors: Tensor, trained: Tensor) -> float:
-    """r: how much trained clients' updates changed for each unit that the global model moved.
+def measure_response(rounds: list[RoundIndex], vectors: Tensor) -> float:
+    """r: how much clients' updates changed for each unit that the global model moved.
 
     Updates a quarter of the run apart are compared: between neighbours, minibatch noise dominates.
     """
     globals_, responses = travelled(rounds, vectors), [torch.zeros(0)]
-    for client, rows in sent_rows(rounds).items():
-        if trained[client] and (lag := min(max(1, len(rows) // 4), len(rows) - 1)):
+    for rows in sent_rows(rounds).values():
+        if lag := min(max(1, len(rows) // 4), len(rows) - 1):
             updates, models = vectors[list(rows.values())], globals_[list(rows)]
             changes, moves = ((ends[lag:] - ends[:-lag]).norm(dim=1) for ends in (updates, models))
-            responses.append((changes / moves)[moves > 0])
+            responses.append((changes / moves)[(moves > 0) & (changes > 0)])
     found = torch.cat(responses)
     return float(found.median()) if len(found) else 1
 
