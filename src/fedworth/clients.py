@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable
 from numbers import Integral
+from unicodedata import category, normalize
 
 from fedworth.errors import FedworthError
 
@@ -14,7 +15,40 @@ def as_client(name: object) -> Client:
         return int(name)
     if not isinstance(name, str) or not name.strip():
         raise FedworthError(f"A client is named by text or a whole number, not {name!r}.")
-    return name
+    if any(category(character) == "Cs" for character in name):
+        raise FedworthError(
+            f"The client's name {name!r} is not valid text. Decode it with the encoding that it was saved in."
+        )
+    return str.__str__(name) if type(name) is not str else name
+
+
+def as_read(client: Client) -> str:
+    """What is left of a name without case, spacing, invisible marks and the way its letters are encoded."""
+    visible = "".join(character for character in str(client) if category(character) != "Cf")
+    return " ".join(normalize("NFKC", normalize("NFKC", visible).casefold()).split())
+
+
+class Spellings:
+    """The clients so far, so that one member does not become two by being spelled another way."""
+
+    def __init__(self) -> None:
+        self._known: dict[str, set[Client]] = {}  # a run of release 0.2 may have several of one reading
+
+    def add(self, clients: Iterable[Client]) -> None:
+        for client in clients:
+            self._known.setdefault(as_read(client), set()).add(client)
+
+    def check(self, clients: Iterable[Client], place: str) -> None:
+        """Refuse a client that reads like a known one, or like another of `clients`."""
+        new: dict[str, set[Client]] = {}
+        for client in clients:
+            reading = as_read(client)
+            spelled = self._known.get(reading) or new.setdefault(reading, {client})
+            if client not in spelled:
+                raise FedworthError(
+                    f"{place}, is {client!r} the same as {in_order(spelled)[0]!r}? Spell one client one "
+                    "way, and give different clients names that differ by more than case, spacing or type."
+                )
 
 
 def in_order(clients: Iterable[Client]) -> tuple[Client, ...]:

@@ -5,7 +5,7 @@ import json
 import os
 import tempfile
 from pathlib import Path
-from typing import ClassVar, Self
+from typing import Any, ClassVar, Self
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
@@ -63,20 +63,30 @@ class Record(BaseModel):
 
 
 class Document(Record):
-    """A JSON file that opens with the name and version of its format."""
+    """A JSON file that opens with the name and version of its format. Versions 1 to VERSION are read."""
 
     FORMAT: ClassVar[str]
     VERSION: ClassVar[int]
 
+    @property
+    def format_version(self) -> int:
+        """The version that it is written as."""
+        return self.VERSION
+
+    @classmethod
+    def upgraded(cls, fields: dict[str, Any], version: int) -> dict[str, Any]:
+        """The fields of a file of any readable version, as this class has them."""
+        return fields
+
     def to_json(self) -> str:
-        header = {"format": self.FORMAT, "format_version": self.VERSION}
+        header = {"format": self.FORMAT, "format_version": self.format_version}
         return json.dumps(header | self.model_dump(mode="json"), indent=2) + "\n"
 
     @classmethod
     def read(cls, path: Path) -> Self:
         with refusing(f"Cannot read {path}", OSError):
             content = path.read_bytes()
-        with refusing(f"{path} is damaged, or is not a {cls.FORMAT}", ValueError):
+        with refusing(f"{path} is damaged, or is not a {cls.FORMAT}", ValueError, RecursionError):
             fields = json.loads(content)
         if not isinstance(fields, dict) or fields.pop("format", None) != cls.FORMAT:
             raise FedworthError(f"{path} is not a {cls.FORMAT}.")
@@ -86,10 +96,10 @@ class Document(Record):
                 f"{path} has format version {version}, newer than the version {cls.VERSION} "
                 "that this release reads. Upgrade fedworth."
             )
-        if version != cls.VERSION:
+        if type(version) is not int or version < 1:
             raise FedworthError(f"{path} is damaged: {version!r} is not a format version.")
         try:
-            return cls.model_validate(fields)
+            return cls.model_validate(cls.upgraded(fields, version))
         except ValidationError as error:
             first = error.errors()[0]
             place = ".".join(map(str, first["loc"])) or "contents"

@@ -12,22 +12,42 @@ from fedworth.aggregation.mean import normalised, weighted_mean
 from fedworth.aggregation.rounding import MemoryRange, Rounding, possible_steps
 from fedworth.errors import FedworthError
 from fedworth.run.reader import Run, Step
-from fedworth.run.servers import FedAvg, ServerRule
+from fedworth.run.servers import FedAvg, Other, ServerRule
 
 _CHUNK = 2**20  # numbers compared at once
 _PASS = 2**24  # numbers whose server state is held at once
 
 
 def check_aggregates(run: Run, keys: Sequence[str]) -> None:
-    """Refuse the run unless, at `keys`, every aggregate is what `run.server` gives, up to rounding."""
+    """Refuse the run unless, at `keys`, every aggregate is what `run.server` gives, up to rounding.
+
+    What cannot be checked passes: the rule `other`, a round without the clients' models, and the
+    steps after such a round of a rule with a state, until its server restarts.
+    """
+    unchecked = set(unchecked_rounds(run))
+    if len(unchecked) == len(run.rounds):
+        return
     most_clients = max((len(round_.weights) for round_ in run.rounds), default=0)
     with progress.task("Checking aggregates", len(run.rounds) * len(keys)) as advance:
         for group in _passes(run, keys):
             servers = {key: _Server(run.server, most_clients) for key in group}
             for step in run.steps(group):
-                if not servers[step.key].follows(step):
+                if step.round.number not in unchecked and not servers[step.key].follows(step):
                     raise _refusal(step, run.server)
                 advance(1)
+
+
+def unchecked_rounds(run: Run) -> list[int]:
+    """The rounds whose aggregate `check_aggregates` has to take on trust."""
+    if isinstance(run.server, Other):
+        return [round_.number for round_ in run.rounds]
+    numbers, state_unknown = [], False
+    for round_ in run.rounds:
+        state_unknown &= not round_.fresh_server
+        if not round_.has_models or (state_unknown and round_.weights):
+            numbers.append(round_.number)
+            state_unknown = run.server.has_memory
+    return numbers
 
 
 def averaged_keys(run: Run) -> list[str]:

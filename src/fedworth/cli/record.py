@@ -9,7 +9,10 @@ from fedworth.cli.loading import factory
 from fedworth.cli.options import Json, RunFolder
 from fedworth.errors import FedworthError
 
-_SERVERS = "fedavg, fedavgm, fedadam, fedyogi or fedadagrad, with any settings: fedavgm,momentum=0.9."
+_SERVERS = (
+    "fedavg, fedavgm, fedadam, fedyogi or fedadagrad, with any settings: fedavgm,momentum=0.9. "
+    "Any other rule is other."
+)
 
 
 def record(

@@ -2,5 +2,6 @@
 
 from fedworth.run.reader import Round, Run
 from fedworth.run.recorder import Recorder
+from fedworth.run.solos import Solo
 
-__all__ = ["Recorder", "Round", "Run"]
+__all__ = ["Recorder", "Round", "Run", "Solo"]

@@ -13,9 +13,10 @@ from fedworth import files, progress
 from fedworth.clients import Client, in_order
 from fedworth.errors import FedworthError, refusing
 from fedworth.run import manifest
-from fedworth.run.headers import RoundHeader, RunHeader
+from fedworth.run.headers import RoundHeader, RunHeader, SoloHeader
 from fedworth.run.manifest import Manifest
-from fedworth.run.servers import ServerRule
+from fedworth.run.servers import Other, ServerRule
+from fedworth.run.solos import Solo, around, between
 from fedworth.run.states import State
 from fedworth.run.tensor_files import TensorFile
 
@@ -29,6 +30,7 @@ class Round:
     # The server's count less its steps so far. Flower's FedAdam also counts rounds with no replies.
     skipped: int = 0
     computed: bool = False  # the aggregate was worked out afterwards, so it proves nothing
+    has_models: bool = True  # False if only the aggregate is known, as under secure aggregation
 
 
 @dataclass(frozen=True)
@@ -47,7 +49,7 @@ class Step:
     round: Round
     key: str
     before: Tensor  # the global model's
-    sent: list[Tensor]  # the clients', in the order of `round.weights`
+    sent: list[Tensor]  # the clients', in the order of `round.weights`; none unless `round.has_models`
     after: Tensor
 
 
@@ -68,6 +70,46 @@ class Run:
         self.shapes = {key: tensor.shape for key, tensor in self.initial().items()}
         self.rounds = tuple(map(self._round, range(1, self._manifest.rounds + 1)))
         self.clients = in_order(client for round_ in self.rounds for client in round_.weights)
+        self._weights = self.weights_by_client()
+        self.solos = self._solos()  # by rounds. Someone who never joined may be here, and is no client
+
+    @property
+    def why_not_replayable(self) -> str | None:
+        """A clause that says why coalitions' models cannot be rebuilt from the updates. None if they can."""
+        if isinstance(self.server, Other):
+            return "its server follows no known rule"
+        hidden = (round_.number for round_ in self.rounds if not round_.has_models)
+        return next((f"round {number} lacks the clients' models" for number in hidden), None)
+
+    def solo_checkpoints(self, client: Client) -> tuple[Solo, ...]:
+        """The checkpoints that `solo_model` is made from: one or two, or none without a solo run."""
+        return around(self.solos.get(client, ()), len(self._weights.get(client, ())))
+
+    def solo_model(self, client: Client) -> State:
+        """What a client made alone in as many rounds as it took part in.
+
+        Between two checkpoints the weights are interpolated. The initial model is the checkpoint
+        at 0, and past the last checkpoint that one is used.
+
+        Args:
+            client: One of `solos`.
+
+        Returns:
+            A state dict with every key of the initial model.
+        """
+        if client not in self.solos:
+            raise FedworthError(
+                f"The run {self.path} has no solo run of {client!r}. Add one with Recorder.add_solo."
+            )
+        initial, rounds = self.initial(), len(self._weights.get(client, ()))
+        states = {0: initial} | {
+            solo.rounds: initial | dict(TensorFile(self.path / manifest.solo_file(client, solo.rounds)))
+            for solo in self.solo_checkpoints(client)
+        }
+        *earlier, last = states
+        if last <= rounds:
+            return states[last]
+        return between(states[earlier[-1]], states[last], (rounds - earlier[-1]) / (last - earlier[-1]))
 
     def check_complete(self) -> None:
         """Refuse a run whose training went on after its recording failed."""
@@ -112,9 +154,10 @@ class Run:
         current = self.initial()
         for round_ in self.rounds:
             stored = self._open(round_.number)
+            slots = range(len(round_.weights) if round_.has_models else 0)
             for key in keys:
                 before = current[key]
-                sent = [stored.get(f"{slot}/{key}", before) for slot in range(len(round_.weights))]
+                sent = [stored.get(f"{slot}/{key}", before) for slot in slots]
                 current[key] = stored.get(f"{manifest.AGGREGATE}/{key}", before)
                 yield Step(round_, key, before, sent, current[key])
 
@@ -145,7 +188,20 @@ class Run:
             header.fresh_server or number == 1,
             header.skipped,
             header.computed,
+            header.has_models,
         )
+
+    def _solos(self) -> dict[Client, tuple[Solo, ...]]:
+        found: dict[Client, list[Solo]] = {}
+        for name in manifest.solo_files(self._manifest.sha256):
+            with refusing(f"The header of {self.path / name} is damaged", ValueError):
+                header = SoloHeader.model_validate(TensorFile(self.path / name).header)
+                if name != manifest.solo_file(header.client, header.rounds):
+                    raise ValueError("it belongs to a file of another name.")
+            joined = next(iter(self._weights.get(header.client, ())), None)
+            late = joined is not None and joined <= header.after_round
+            found.setdefault(header.client, []).append(Solo(header.rounds, header.after_round, late))
+        return {client: tuple(sorted(found[client])) for client in in_order(found)}
 
     def _why_incomplete(self) -> str | None:
         mark = self.path / manifest.INCOMPLETE

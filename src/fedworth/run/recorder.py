@@ -9,16 +9,17 @@ from typing import Any, Self, SupportsFloat
 import torch
 from filelock import FileLock, Timeout
 
-from fedworth.errors import FedworthError, refusing
+from fedworth.clients import Spellings, as_client
+from fedworth.errors import FedworthError, refusing, whole_number
 from fedworth.files import SCRATCH_PREFIX, PathLike, flush, write_atomically
 from fedworth.policy import PolicyChoice
 from fedworth.run import manifest
-from fedworth.run.headers import RoundHeader, RunHeader
+from fedworth.run.headers import Header, RoundHeader, RunHeader, SoloHeader
 from fedworth.run.manifest import Manifest
 from fedworth.run.reader import Run, Simulation
 from fedworth.run.servers import ServerRule
 from fedworth.run.states import State, checked_state, first_difference
-from fedworth.run.tensor_files import write_tensors
+from fedworth.run.tensor_files import TensorFile, write_tensors
 from fedworth.run.validation import check_folder, checked_terms, checked_weights
 
 # Disk space held back while recording, so that a full disk can still be reported.
@@ -31,7 +32,8 @@ class Recorder:
     An existing run is continued only with `resume=True` and an `initial` equal to its last
     aggregate, so running a script twice never joins two trainings.
 
-    `server` is the rule that turns the mean update into the server's step: FedAvg unless given.
+    `server` is the rule that turns the mean update into the server's step: FedAvg unless given,
+    and "other" for one that fedworth does not know.
     `policy` is the one agreed before training, its file or its hash. A resumed run keeps both.
     """
 
@@ -49,6 +51,7 @@ class Recorder:
         state = checked_state(initial, "The initial model")
         terms = checked_terms(server, policy)
         self._failed = False
+        self._spellings = Spellings()
         self._lock = FileLock(self.path / manifest.LOCK, mode=0o600, thread_local=False)
         with refusing(f"Cannot record in {path}", OSError):
             check_folder(self.path, resume)
@@ -66,6 +69,7 @@ class Recorder:
                     self._start(state, terms, simulation)
                 for leftover in self.path.glob(f"{SCRATCH_PREFIX}*"):
                     leftover.unlink()
+                self._drop_unlisted_solos()
                 # If the disk is full already, the first round will say so.
                 with suppress(OSError):
                     write_atomically(self.path / _SPARE, " " * _SPARE_BYTES)
@@ -77,11 +81,11 @@ class Recorder:
     @property
     def rounds(self) -> int:
         """How many rounds the run holds."""
-        return Manifest.read(self.path / manifest.MANIFEST).rounds
+        return self._listed().rounds
 
     def add_round(
         self,
-        models: Mapping[Any, Mapping[str, Any]],
+        models: Mapping[Any, Mapping[str, Any]] | None,
         weights: Mapping[Any, SupportsFloat],
         aggregate: Mapping[str, Any],
         *,
@@ -94,41 +98,88 @@ class Recorder:
 
         `models` are the clients' state dicts after local training, `weights` what the server
         weighted them by, and `aggregate` the server's new model. Leave out clients that took no part.
+        `models` is None where the server never saw them, as under secure aggregation.
 
         `authenticated` lists the clients who proved their identity. `fresh_server` says that the
         server lost its momentum just before this round, as in a restart. `skipped` is how many
         earlier rounds FedAdam's bias correction counts although they took no step. `computed` says
         that `aggregate` is not the server's own, but was worked out from `models`.
         """
-        if not self._lock.is_locked:
-            raise FedworthError("This recorder is closed. Open another with resume=True.")
+        self._check_open()
         if self._failed:
             raise FedworthError("This run was marked incomplete, and a run cannot go on past a gap.")
-        listed = Manifest.read(self.path / manifest.MANIFEST)
+        listed = self._listed()
         number = listed.rounds + 1
         counted = checked_weights(models, weights, number)
+        self._spellings.check(counted, f"In round {number}")
         header = RoundHeader(
             weights=list(counted.items()),
             authenticated=None if authenticated is None else [c for c in counted if c in authenticated],
             fresh_server=bool(fresh_server) or number == 1,
             skipped=skipped,
             computed=computed,
+            has_models=models is not None or not counted,
         )
-        states = {
-            str(slot): checked_state(models[client], f"In round {number}, client {client!r}", self._shapes)
-            for slot, client in enumerate(counted)
-        }
-        self._check_not_one_model(models, list(states.values()), number)
+        states = {}
+        if models is not None:
+            for slot, client in enumerate(counted):
+                owner = f"In round {number}, client {client!r}"
+                states[str(slot)] = checked_state(models[client], owner, self._shapes)
+            self._check_not_one_model(models, list(states.values()), number)
         states[manifest.AGGREGATE] = checked_state(
             aggregate, f"In round {number}, the aggregate", self._shapes
         )
 
-        name = manifest.round_file(number)
         tensors = {f"{slot}/{key}": tensor for slot, state in states.items() for key, tensor in state.items()}
-        digest = write_tensors(self.path / name, tensors, header.model_dump())
-        self._commit(Manifest(rounds=number, sha256=listed.sha256 | {name: digest}))
+        self._add(listed, manifest.round_file(number), tensors, header)
+        self._spellings.add(counted)
         # Training was taken up again from the last intact round, so nothing is missing any more.
         (self.path / manifest.INCOMPLETE).unlink(missing_ok=True)
+
+    def add_solo(self, client: Any, model: Mapping[str, Any], *, rounds: int) -> None:
+        """Store a checkpoint of what a client made by training alone, from the initial model.
+
+        Once this returns it is on the disk; if it raises, nothing changed. The same checkpoint may
+        be added again, as after a resume, but is never replaced by another. One that is added after
+        its client's first round is marked late, since the client has seen a global model by then.
+
+        Args:
+            client: Spelled as in the rounds.
+            model: Its state dict. A key that is left out has the initial model's tensor.
+            rounds: How many rounds of the federation's own recipe it has trained alone.
+
+        >>> import tempfile
+        >>> with tempfile.TemporaryDirectory() as path, Recorder(path, {"w": torch.zeros(1)}) as recorder:
+        ...     recorder.add_solo("alice", {"w": torch.ones(1)}, rounds=4)
+        ...     Run(path).solos
+        {'alice': (Solo(rounds=4, after_round=0, late=False),)}
+        """
+        self._check_open()
+        if self._failed:
+            # The run no longer knows who has seen a global model, so a late solo run would pass as on time.
+            raise FedworthError("This run was marked incomplete, and takes no more solo runs.")
+        client, rounds = as_client(client), whole_number("A solo run's `rounds`", rounds, 1)
+        self._spellings.check([client], "In a solo run")
+        owner = f"The solo model of {client!r} after round {rounds}"
+        state = checked_state(model, owner, self._shapes)
+        listed, name = self._listed(), manifest.solo_file(client, rounds)
+        if name in listed.sha256:
+            initial = dict(TensorFile(self.path / manifest.INITIAL))
+            if key := first_difference(initial | state, initial | dict(TensorFile(self.path / name))):
+                raise FedworthError(
+                    f"{owner} is already recorded, with other numbers at {key!r}. Nothing in a run is "
+                    "replaced: skip the checkpoints in fedworth.Run(path).solos, or record in a new folder."
+                )
+            return
+        try:
+            self._add(
+                listed, name, state, SoloHeader(client=client, rounds=rounds, after_round=listed.rounds)
+            )
+        except BaseException:
+            with suppress(OSError, FedworthError):
+                self._drop_unlisted_solos()
+            raise
+        self._spellings.add([client])
 
     def mark_incomplete(self, reason: str) -> None:
         """Note that training goes on unrecorded, so that nobody values the run by mistake.
@@ -160,13 +211,13 @@ class Recorder:
         self.close()
 
     def _start(self, initial: State, terms: RunHeader, simulation: Simulation | None) -> None:
-        digests = {manifest.INITIAL: write_tensors(self.path / manifest.INITIAL, initial, terms.model_dump())}
+        digests = {manifest.INITIAL: write_tensors(self.path / manifest.INITIAL, initial, terms.stored())}
         if simulation:
             test = {"inputs": simulation.inputs, "labels": simulation.labels}
             digests[manifest.SIMULATION] = write_tensors(
                 self.path / manifest.SIMULATION, test, simulation.settings
             )
-        self._commit(Manifest(rounds=0, sha256=digests))
+        self._commit(Manifest(rounds=0, sha256=digests, version=terms.version))
 
     def _resume(self, initial: State, terms: RunHeader) -> State:
         run = Run(self.path)
@@ -184,7 +235,26 @@ class Recorder:
                 f"the last aggregate at {key!r}. Continue from fedworth.Run(path).latest(), "
                 "or record in a new folder."
             )
+        self._spellings.add([*run.clients, *run.solos])
         return latest
+
+    def _check_open(self) -> None:
+        if not self._lock.is_locked:
+            raise FedworthError("This recorder is closed. Open another with resume=True.")
+
+    def _listed(self) -> Manifest:
+        return Manifest.read(self.path / manifest.MANIFEST)
+
+    def _add(self, listed: Manifest, name: str, tensors: State, header: Header) -> None:
+        digest = write_tensors(self.path / name, tensors, header.stored())
+        self._commit(listed.adding(name, digest, header.version))
+
+    def _drop_unlisted_solos(self) -> None:
+        """An unlisted round is replaced by the next. A solo model's name may never come again."""
+        for name in (
+            set(manifest.solo_files(path.name for path in self.path.iterdir())) - self._listed().sha256.keys()
+        ):
+            (self.path / name).unlink()
 
     def _commit(self, listing: Manifest) -> None:
         with refusing(f"Cannot write {self.path / manifest.MANIFEST}", OSError):

@@ -43,6 +43,11 @@ class ServerRule(Record):
         """Whether the step is the mean update itself."""
         return False
 
+    @property
+    def has_memory(self) -> bool:
+        """Whether a step depends on earlier rounds."""
+        return not self.is_plain
+
     def step(self, mean_update: Tensor, state: Memory | None, count: int | Tensor) -> tuple[Tensor, Memory]:
         """What to add to the global model, and the new state. No argument is changed.
 
@@ -87,6 +92,10 @@ class FedAvgM(ServerRule):
     @property
     def is_plain(self) -> bool:
         return self.rate == 1 and self.momentum == 0
+
+    @property
+    def has_memory(self) -> bool:
+        return self.momentum > 0
 
     def remember(self, update: Tensor, state: Memory | None) -> Memory:
         return (update.add(state[0], alpha=self.momentum) if state else update,)
@@ -161,9 +170,21 @@ class FedAdam(Adaptive):
         return super().move((mean / first, variance / second), count)
 
 
-AnyRule = Annotated[FedAvg | FedAvgM | FedAdam | FedYogi | FedAdagrad, Field(discriminator="name")]
+class Other(ServerRule):
+    """Any rule but these: a median, clipping, added noise. Nothing checks it, and it cannot be replayed."""
+
+    name: Literal["other"] = "other"
+
+    def remember(self, update: Tensor, state: Memory | None) -> Memory:
+        return ()
+
+    def move(self, state: Memory, count: int | Tensor) -> Tensor:
+        raise FedworthError("The server rule `other` stands for an unknown one, so no step follows from it.")
+
+
+AnyRule = Annotated[FedAvg | FedAvgM | FedAdam | FedYogi | FedAdagrad | Other, Field(discriminator="name")]
 SERVERS: dict[str, type[ServerRule]] = {
-    rule.__name__.lower(): rule for rule in (FedAvg, FedAvgM, FedAdam, FedYogi, FedAdagrad)
+    rule.__name__.lower(): rule for rule in (FedAvg, FedAvgM, FedAdam, FedYogi, FedAdagrad, Other)
 }
 
 

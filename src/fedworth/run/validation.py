@@ -42,6 +42,7 @@ def checked_terms(server: ServerRule | str | None, policy: PolicyChoice) -> RunH
 
 
 def checked_weights(models: object, weights: object, number: int) -> dict[Client, float]:
+    models = weights if models is None else models
     if not isinstance(models, Mapping) or not isinstance(weights, Mapping):
         raise FedworthError(f"In round {number}, `models` and `weights` must be dicts keyed by client.")
     for client in models.keys() ^ weights.keys():
