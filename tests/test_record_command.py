@@ -8,6 +8,7 @@ from safetensors.torch import save_file
 
 import fedworth
 from fedworth import Run
+from fedworth.run import Solo
 from tests.federations import TEST
 
 SAVERS = {
@@ -143,3 +144,44 @@ def test_a_bad_checkpoint_is_refused_and_leaves_nothing(rows, record, tmp_path, 
     status, _, err = record(rows)
     assert (status, message in err, name in err) == (1, True, True), err
     assert sorted(path.name for path in tmp_path.iterdir()) == ["files", "listing.csv"]
+
+
+def test_solo_rows_count_as_on_time_wherever_they_stand(rows, record, trained, tmp_path):
+    rows += [["solo", "a", "", "files/a2.safetensors"], ["Solo 2", "b", 300, "files/b3.pt"]]
+    status, out, _ = record(rows)
+    made = Run(tmp_path / "made")
+    assert (status, made.solos) == (0, {"a": (Solo(4, 0, False),), "b": (Solo(2, 0, False),)})
+    torch.testing.assert_close(made.solo_model("a"), trained.rounds[1][0]["a"])
+    assert ("No solo run: c, d." in out, "The run can be replayed" in out) == (True, True)
+
+
+@pytest.mark.parametrize(
+    ("more", "message"),
+    [
+        ([["solo", "e", "", "files/b3.pt"]], "'e' takes part in no round"),
+        ([["solo", "A", "", "files/b3.pt"]], "is 'A' the same as 'a'"),
+        ([["solo 0", "a", "", "files/b3.pt"]], "count from 1"),
+        ([["solo", "a", "", ""]], "the cell is empty"),
+        ([["solo", "a", "", "files/b3.pt"], ["solo 4", "a", "", "files/b2.pt"]], "already has a solo model"),
+        ([["solo", "a", "", "files/b3.pt"], ["solo", "b", "", "files/b3.pt"]], "already listed"),
+        ([[4, "e", 10, ""]], "other clients have files in round 4"),
+        ([[5, "a", 10, ""]], "without the files of its clients"),
+    ],
+)
+def test_a_bad_solo_row_or_a_missing_file_is_refused(rows, record, more, message):
+    status, _, err = record(rows + more)
+    assert (status, message in err) == (1, True), err
+
+
+def test_clients_with_a_weight_and_no_file(rows, record, trained, tmp_path):
+    status, out, _ = record([[*row[:3], ""] if row[0] == 3 and row[2] else row for row in rows])
+    made = Run(tmp_path / "made")
+    assert (status, made.rounds[2].has_models, made.rounds[2].weights) == (0, False, trained.rounds[2][1])
+    assert "cannot be replayed: round 3 lacks the clients' models" in out
+    assert "in 1 of 4 rounds. Each of the rest is its round's weighted mean" in out
+
+
+def test_any_other_server_is_not_called_checked(rows, record):
+    rows[6][2] *= 2
+    status, out, _ = record(rows, "--server", "other")
+    assert (status, "follows no known rule" in out, "Every aggregate" in out) == (0, True, False)

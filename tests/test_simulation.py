@@ -6,6 +6,7 @@ from torch.utils.data import TensorDataset
 
 import fedworth
 from fedworth import FedworthError
+from fedworth.run import Solo
 from fedworth.simulation import Federation, Pooled, Retrain, Training, federate, load_data, trainers
 from fedworth.simulation.splits import HARD_SPLITS, PAPER_SPLITS, deal, find_split
 from tests import federations
@@ -165,13 +166,37 @@ def test_the_built_in_cnn_and_ones_own_dataset(digits, tmp_path):
     assert fedworth.shapley(Retrain(federation)).everyone == result.everyone
 
 
+def test_solo_runs_come_first_and_leave_the_rounds_as_they_were(digits, tmp_path):
+    federation = federate(digits, clients=3, training=Training(rounds=9, epochs=1, turnout=0.7))
+    run, bare = federation.record(tmp_path / "run"), federation.record(tmp_path / "bare", solo=False)
+    assert not bare.solos
+    for file in bare.path.glob("*.safetensors"):
+        assert file.read_bytes() == (run.path / file.name).read_bytes()
+    for client, rounds in run.weights_by_client().items():
+        expected = sorted({len(rounds), *(k for k in (1, 2, 4, 8) if k < len(rounds))})
+        assert run.solos[client] == tuple(Solo(k, after_round=0, late=False) for k in expected)
+
+
+@pytest.mark.parametrize(("batch", "same"), [(500, True), (16, False)])
+def test_a_solo_run_is_retraining_alone_in_another_batch_order(tmp_path, batch, same):
+    training = Training(rounds=3, epochs=2, batch=batch, rate=0.1, server="fedavgm,momentum=0.5")
+    federation = Federation(federations.perceptron(), CLIENTS, TEST, training)
+    run = federation.record(tmp_path / "run")
+    alone = Retrain(federation).models(np.eye(len(CLIENTS), dtype=bool))
+    for place, client in enumerate(federation.clients):
+        solo = run.solo_model(client)
+        assert all(torch.allclose(solo[key], alone[key][place], atol=1e-5) for key in solo) == same
+
+
 @pytest.mark.parametrize("server", ["fedavg", "fedadam,rate=0.01"])
 def test_an_interrupted_simulation_is_not_valued_and_resumes(digits, tmp_path, monkeypatch, server):
     federation = federate(digits, clients=3, training=Training(**SHORT, server=server))
     whole, real = federation.record(tmp_path / "whole"), federation.train
-    monkeypatch.setattr(federation, "train", lambda jobs, round_: real(jobs, round_) if round_ < 2 else 1 / 0)
-    with pytest.raises(ZeroDivisionError):
-        federation.record(tmp_path / "run")
+    calls = iter([1, 1, 0, 1, 1, 1, 1, 1, 0])  # it stops in the solo runs, and then in the third round
+    monkeypatch.setattr(federation, "train", lambda jobs, round_: 1 / next(calls) and real(jobs, round_))
+    for _ in range(2):
+        with pytest.raises(ZeroDivisionError):
+            federation.record(tmp_path / "run", resume=True)
     with pytest.raises(FedworthError, match="stopped after 2 of 3 rounds"):
         fedworth.value(tmp_path / "run")
     with pytest.raises(FedworthError, match="other data or settings"):

@@ -139,3 +139,15 @@ def test_the_rounds_around_a_hidden_one_are_checked_where_they_can_be(tmp_path, 
     assert unchecked_rounds(Run(tmp_path)) == unchecked
     with pytest.raises(FedworthError, match="in round 3"):
         check_aggregates(Run(tmp_path), ["w"])
+
+
+def test_inspect_names_late_missing_and_unused_solo_runs(tmp_path, cli):
+    with Recorder(tmp_path, model(0)) as recorder:
+        recorder.add_solo("prompt", model(2), rounds=1)
+        add_round(recorder, "prompt", "slow", "silent")
+        for client in ("prompt", "slow", "stranger"):  # the first one's is past what it is matched with
+            recorder.add_solo(client, model(2), rounds=2)
+    out = cli("inspect", tmp_path)[1]
+    assert all(line in out for line in ("No solo run: silent.", "model: slow.", "no round: stranger."))
+    summary = json.loads(cli("inspect", tmp_path, "--json")[1])
+    assert (summary["late_solo"], summary["without_solo"]) == (["slow"], ["silent"])

@@ -2,14 +2,32 @@
 
 from collections.abc import Iterable
 
+import numpy as np
 import torch
 from torch import Tensor
 
 
+class WeightedSums:
+    """Running sums for several groups of clients, so that only one client's tensors are held at a time."""
+
+    def __init__(self, like: Tensor) -> None:
+        """`like` is [groups, numbers], of the type to add in."""
+        self.sums = torch.zeros_like(like)
+        self.totals = np.zeros((len(like), 1))  # NumPy indexes a few numbers much quicker
+
+    def add(self, groups: Tensor, weight: float, vectors: Tensor) -> None:
+        """One client, with a vector for each of the `groups` that hold it."""
+        self.totals[groups.numpy()] += weight
+        self.sums.index_add_(0, groups, vectors, alpha=weight)
+
+    def means(self) -> Tensor:
+        """[groups, numbers]; 0 for a group with no weight."""
+        return _divided(self.sums, torch.from_numpy(self.totals).to(self.sums))
+
+
 def normalised(weights: Tensor) -> Tensor:
     """Weights [..., clients] that sum to 1, or are all 0 where no client has any."""
-    total = weights.sum(-1, keepdim=True)
-    return weights / torch.where(total > 0, total, 1)
+    return _divided(weights, weights.sum(-1, keepdim=True))
 
 
 def weighted_mean(tensors: Iterable[Tensor], weights: Iterable[float]) -> Tensor:
@@ -20,3 +38,7 @@ def weighted_mean(tensors: Iterable[Tensor], weights: Iterable[float]) -> Tensor
         total = tensor.double() * share if total is None else total.add_(tensor, alpha=share)
     assert total is not None
     return total
+
+
+def _divided(sums: Tensor, totals: Tensor) -> Tensor:
+    return sums / torch.where(totals > 0, totals, 1)

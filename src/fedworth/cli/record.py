@@ -25,7 +25,7 @@ def record(
         str | None, Option(help="file.py:factory, to name arrays that are only numbered.")
     ] = None,
     differences: Annotated[
-        bool, Option("--differences", help="The clients' files hold updates, not whole models.")
+        bool, Option("--differences", help="The clients' files hold updates. Solo runs stay whole models.")
     ] = False,
     server: Annotated[str, Option(help=_SERVERS)] = "fedavg",
     policy: Annotated[str | None, Option(help="The policy agreed before training, or its hash.")] = None,
@@ -36,6 +36,10 @@ def record(
     They may be safetensors, .pt or .npz files, and are found from the listing's folder. A row for the
     client "global", with no weight, is the server's model after that round. The one in the round
     before the clients' first is the initial model.
+
+    A row whose round is "solo" is what that client made by training alone, from the initial model, for as
+    many rounds as it took part in; "solo 4" is after 4. Leave the clients' files blank in a round where
+    the server saw only their sum.
     """
     from torch import nn
 

@@ -34,6 +34,9 @@ def simulate(
         str, Option(help="fedavg, fedavgm, fedadam, fedyogi or fedadagrad, as in fedavgm,momentum=0.9.")
     ] = "fedavg",
     rows: Annotated[int | None, Option(help="Use only this many training rows.")] = None,
+    solo: Annotated[
+        bool, Option(help="First train each client alone, which makes values truer and doubles the time.")
+    ] = True,
     seed: Seed = 0,
     device: Device = "auto",
     resume: Annotated[bool, Option("--resume", help="Finish a simulation that was interrupted.")] = False,
@@ -60,11 +63,12 @@ def simulate(
             seed=seed,
             device=device,
         )
-        recorded = federation.record(run, resume=resume)
+        recorded = federation.record(run, solo=solo, resume=resume)
     if json:
         print_json(describe(recorded))
     else:
         say(
             f"Recorded {len(recorded.rounds)} rounds of {len(recorded.clients)} clients "
-            f"({int(federation.sizes.sum()):,} training rows, split {split}) in {run}."
+            f"({int(federation.sizes.sum()):,} training rows, split {split}) in {run}"
+            + (", with their solo runs." if recorded.solos else ".")
         )

@@ -13,7 +13,7 @@ from fedworth.integrations.arrays import masks, named, plus, without
 from fedworth.integrations.listing import ListedRound, read_listing
 from fedworth.policy import PolicyChoice
 from fedworth.run import Recorder, Run
-from fedworth.run.servers import ServerRule, as_rule
+from fedworth.run.servers import Other, ServerRule, as_rule
 from fedworth.run.states import State, checked_state
 
 
@@ -31,14 +31,23 @@ def record(
 
     `initial` is the model before the first round, unless the table lists it. `keys` names arrays
     that are only numbered. With `differences`, the clients' files hold updates and not models.
+
+    A row whose round is `solo` or `solo 4` gives a solo run's whole model. Whoever lists it vouches
+    that its client had seen no global model, so it counts as on time.
     """
     path, rule = Path(path), as_rule(server)
     with refusing(f"Cannot record in {path}", OSError):
         if path.exists() and any(path.iterdir()):
             raise FedworthError(f"{path} is not empty. Choose a new or empty folder.")
     with refusing(f"Cannot read the files that {listing} lists", OSError, RuntimeError, ValueError):
-        first, rounds = _split(read_listing(Path(listing)), initial, listing)
+        listed = read_listing(Path(listing))
+        first, rounds = _split(listed.rounds, initial, listing)
     for round_ in rounds:
+        if not round_.aggregate and (isinstance(rule, Other) or not round_.files):
+            raise FedworthError(
+                f"Round {round_.number} lists no global model, and none can be worked out without "
+                f"{'a known server rule' if round_.files else 'the files of its clients'}. Add its row."
+            )
         if not round_.aggregate and not rule.is_plain:
             raise FedworthError(
                 f"Round {round_.number} lists no global model, which {rule} needs for its check."
@@ -50,6 +59,7 @@ def record(
         with tempfile.TemporaryDirectory(dir=target.parent, prefix=SCRATCH_PREFIX) as scratch:
             draft, files = Path(scratch, "run"), _Files(first, keys)
             with Recorder(draft, files.initial, server=rule, policy=policy) as recorder:
+                _add_solos(recorder, listed.solos, files)
                 _add_rounds(recorder, rounds, files, differences)
             if target.exists():
                 target.rmdir()
@@ -61,11 +71,9 @@ def _split(
     rounds: list[ListedRound], initial: PathLike | None, listing: PathLike
 ) -> tuple[Path, list[ListedRound]]:
     """The initial model, and the rounds that follow it."""
-    listed = None if rounds[0].files else rounds[0].aggregate
+    listed = None if rounds[0].weights else rounds[0].aggregate
     if initial is not None and listed and Path(initial).resolve() != listed.resolve():
         raise FedworthError(f"{listing} already gives the initial model as {listed}. Leave out --initial.")
-    if not any(round_.files for round_ in rounds):
-        raise FedworthError(f"{listing} lists no clients.")
     if listed:
         return listed, rounds[1:]
     if initial is None:
@@ -94,13 +102,20 @@ class _Files:
             return named(read_arrays(file), self._keys, f"Name those of {file} with --model.")
 
 
+def _add_solos(recorder: Recorder, solos: Mapping[tuple[str, int], Path], files: _Files) -> None:
+    with progress.task("Recording solo runs", len(solos)) as advance:
+        for (client, rounds), file in sorted(solos.items()):
+            recorder.add_solo(client, files.read(file, f"The solo model of {client!r}"), rounds=rounds)
+            advance(1)
+
+
 def _add_rounds(recorder: Recorder, rounds: list[ListedRound], files: _Files, differences: bool) -> None:
     model = files.initial
     with progress.task("Recording", len(rounds)) as advance:
         for round_ in rounds:
             where = f"In round {round_.number},"
-            if round_.files and not any(round_.weights.values()):
-                raise FedworthError(f"{where} the weights of {list(round_.files)} are all 0.")
+            if round_.weights and not any(round_.weights.values()):
+                raise FedworthError(f"{where} the weights of {list(round_.weights)} are all 0.")
             models = {
                 client: files.read(file, f"{where} client {client!r}")
                 for client, file in round_.files.items()
@@ -111,7 +126,7 @@ def _add_rounds(recorder: Recorder, rounds: list[ListedRound], files: _Files, di
                 aggregate = files.read(round_.aggregate, f"{where} the global model")
             else:
                 aggregate = _mean(model, models, round_.weights)
-            recorder.add_round(models, round_.weights, aggregate, computed=not round_.aggregate)
+            recorder.add_round(models or None, round_.weights, aggregate, computed=not round_.aggregate)
             model = model | aggregate
             advance(1)
 

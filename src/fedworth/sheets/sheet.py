@@ -1,11 +1,12 @@
 """The columns of a table, with errors that point at a cell."""
 
+import copy
 import math
 import re
 from collections.abc import Iterable, Mapping
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -56,6 +57,12 @@ class Sheet:
 
     def __contains__(self, column: str) -> bool:
         return f"={column}" in self._places or column_key(column) in self._places
+
+    def only(self, kept: NDArray[np.bool_]) -> Self:
+        """The table with the rows where `kept` is true. They keep their numbers."""
+        part = copy.copy(self)
+        part._cells, part.rows = self._cells[kept], np.array(self.rows)[kept].tolist()
+        return part
 
     def name(self, column: str) -> str:
         """The column as the header spells it, and as `columns` lists it."""

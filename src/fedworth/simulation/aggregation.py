@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterable
 import torch
 from torch import Tensor
 
+from fedworth.aggregation.mean import WeightedSums
 from fedworth.aggregation.servers import CoalitionServers
 from fedworth.run.servers import ServerRule
 from fedworth.run.states import State
@@ -20,19 +21,18 @@ class Aggregator:
 
     def aggregate(self, replies: Iterable[tuple[Tensor, float, State]]) -> None:
         """Each client's reply: the coalitions that hold it, its weight, and its model in each or for all."""
-        totals = torch.zeros(self._count, 1, dtype=torch.float64)
         before = {
             key: stack.view(self._count, -1).to(torch.promote_types(stack.dtype, torch.float32))
             for key, stack in self.models.items()
         }
-        sums = {key: torch.zeros_like(flat) for key, flat in before.items()}
+        sums = {key: WeightedSums(flat) for key, flat in before.items()}
         for coalitions, weight, sent in replies:
-            totals[coalitions] += weight
             for key, stack in sent.items():
-                updates = before[key][coalitions].view(-1, *stack.shape[1:]).sub_(stack)
-                sums[key].index_add_(0, coalitions, updates.view(len(coalitions), -1), alpha=-weight)
+                # The updates with their signs turned, which can be made in place.
+                reversed_ = before[key][coalitions].view(-1, *stack.shape[1:]).sub_(stack)
+                sums[key].add(coalitions, weight, reversed_.view(len(coalitions), -1))
         for key, stack in self.models.items():
-            step = sums[key].div_(totals.clamp_min(1e-30).to(sums[key]))
+            step = sums[key].means().neg_()
             if key in self._servers:
-                step = self._servers[key].step(step, totals[:, 0] > 0)
+                step = self._servers[key].step(step, torch.from_numpy(sums[key].totals[:, 0] > 0))
             self.models[key] = (before[key] + step).view(stack.shape).to(stack.dtype)

@@ -1,7 +1,8 @@
 """Clients with data, and FedAvg among them."""
 
 import copy
-from collections.abc import Collection, Iterator, Mapping
+from collections import Counter
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import asdict
 from functools import cached_property
 from itertools import groupby
@@ -13,10 +14,10 @@ import torch
 from torch import nn
 
 from fedworth import progress
-from fedworth.clients import Client, as_client, in_order
+from fedworth.clients import Client, Spellings, as_client, in_order
 from fedworth.errors import FedworthError, whole_number
 from fedworth.files import PathLike
-from fedworth.run import Recorder, Run
+from fedworth.run import Recorder, Run, Solo
 from fedworth.run.manifest import MANIFEST
 from fedworth.run.reader import Simulation
 from fedworth.run.servers import as_rule
@@ -28,7 +29,7 @@ from fedworth.simulation.trainers import choose_trainer
 from fedworth.simulation.training import Job, Loss, Trainer, Training
 
 # Each use of the seed has a stream of its own.
-SPLIT, TURNOUT, ORDER = 1, 2, 3
+SPLIT, TURNOUT, ORDER, SOLO_ORDER = 1, 2, 3, 4
 
 
 class Federation:
@@ -60,6 +61,7 @@ class Federation:
         self.clients = in_order(map(as_client, clients))
         if not self.clients or not set(free_riders) <= set(self.clients):
             raise FedworthError("A federation needs clients, and its free riders must be among them.")
+        Spellings().check(self.clients, "In the federation")
         self.free_riders = frozenset(free_riders)
         self.model = private_copy(model).cpu()
         self.initial = {key: tensor.clone() for key, tensor in self.model.state_dict().items()}
@@ -117,9 +119,9 @@ class Federation:
         places: list[int] = np.flatnonzero((draws < self.training.turnout) | (draws == draws.min())).tolist()
         return places
 
-    def job(self, models: State, places: list[int], round_: int) -> Job:
+    def job(self, models: State, places: list[int], round_: int, stream: int = ORDER) -> Job:
         """One round of training on the pooled data of the clients at `places`."""
-        rng = np.random.default_rng([ORDER, self.seed, round_, len(places), *places])
+        rng = np.random.default_rng([stream, self.seed, round_, len(places), *places])
         trained = [place for place in places if self.clients[place] not in self.free_riders]
         rows = np.concatenate(
             [np.arange(0), *(np.arange(int(self.sizes[i])) + int(self._starts[i]) for i in trained)]
@@ -140,15 +142,28 @@ class Federation:
         parameters = [name for name, _ in self.model.named_parameters(remove_duplicate=False)]
         return Aggregator(self.initial, count, as_rule(self.training.server), parameters)
 
-    def record(self, path: PathLike, *, resume: bool = False) -> Run:
-        """Train the whole federation, and record it in the folder `path`."""
+    def record(self, path: PathLike, *, solo: bool = True, resume: bool = False) -> Run:
+        """Train the whole federation, and record it.
+
+        Args:
+            path: The run's folder.
+            solo: Whether each client first trains alone, for as many rounds as it will take part in.
+                That costs one more federation, and changes nothing in the rounds.
+            resume: Finish an interrupted recording, with solo runs if it has any.
+
+        Returns:
+            The run.
+        """
         server, trainer, only = self.aggregator(1), self.trainer, torch.tensor([0])
-        if resume and Path(path, MANIFEST).exists():
-            self._catch_up(server, Run(path))
+        begun = Run(path) if resume and Path(path, MANIFEST).exists() else None
+        if begun:
+            self._catch_up(server, begun)
         simulation = Simulation(self.settings, *self.test)
         with Recorder(
             path, _single(server.models), resume=resume, simulation=simulation, server=self.training.server
         ) as recorder:
+            if not recorder.rounds and (solo or (begun and begun.solos)):
+                self._record_solos(recorder, begun.solos if begun else {})
             rounds = range(recorder.rounds, self.training.rounds)
             with progress.task(
                 f"Training ({trainer.name})", sum(len(self.present(t)) for t in rounds)
@@ -164,6 +179,36 @@ class Federation:
                     models = {client: _single(trained) for client, trained in sent.items()}
                     recorder.add_round(models, weights, _single(server.models))
         return Run(path)
+
+    def _record_solos(self, recorder: Recorder, held: Mapping[Client, tuple[Solo, ...]]) -> None:
+        joined = Counter(place for round_ in range(self.training.rounds) for place in self.present(round_))
+        missing = {
+            place: {count, *(2**power for power in range(count.bit_length()))}
+            - {solo.rounds for solo in held.get(self.clients[place], ())}
+            for place, count in sorted(joined.items())
+        }
+        # A checkpoint lacks the server's state, so a solo run that was interrupted starts again.
+        unfinished, together = [place for place in missing if missing[place]], self.trainer.models_at_once
+        with progress.task(
+            f"Training alone ({self.trainer.name})", sum(joined[place] for place in unfinished)
+        ) as advance:
+            for start in range(0, len(unfinished), together):
+                group = {place: missing[place] for place in unfinished[start : start + together]}
+                self._train_alone(recorder, group, advance)
+
+    def _train_alone(
+        self, recorder: Recorder, checkpoints: dict[int, set[int]], advance: Callable[[int], None]
+    ) -> None:
+        """Each client is a federation of one. Its batch order is not `Retrain`'s, which would flatter it."""
+        servers, only = {place: self.aggregator(1) for place in checkpoints}, torch.tensor([0])
+        for round_ in range(max(map(max, checkpoints.values()))):
+            places = [place for place in checkpoints if round_ < max(checkpoints[place])]
+            jobs = [self.job(servers[place].models, [place], round_, SOLO_ORDER) for place in places]
+            for place, trained in zip(places, self.train(jobs, round_), strict=True):
+                servers[place].aggregate([(only, 1.0, trained)])
+                if round_ + 1 in checkpoints[place]:
+                    recorder.add_solo(self.clients[place], _single(servers[place].models), rounds=round_ + 1)
+                advance(1)
 
     def _catch_up(self, server: Aggregator, run: Run) -> None:
         """Aggregate the recorded rounds again, which also restores the server's state."""

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from fedworth.errors import FedworthError, choose, refusing, whole_number
-from fedworth.run.servers import as_rule
+from fedworth.run.servers import Other, as_rule
 from fedworth.run.states import State
 from fedworth.scoring.network import private_copy
 from fedworth.simulation.datasets import Examples
@@ -39,7 +39,11 @@ class Training:
         object.__setattr__(
             self, "optimizer", choose("optimizer", self.optimizer, {"sgd": "sgd", "adam": "adam"})
         )
-        object.__setattr__(self, "server", str(as_rule(self.server)))
+        if isinstance(rule := as_rule(self.server), Other):
+            raise FedworthError(
+                "A simulation needs a server rule that it can follow, and `other` names none."
+            )
+        object.__setattr__(self, "server", str(rule))
         ranges: dict[str, tuple[str, Callable[[float], bool]]] = {
             "rate": ("above 0", lambda x: 0 < x < math.inf),
             "momentum": ("from 0 to below 1", lambda x: 0 <= x < 1),

@@ -144,7 +144,7 @@ def _shortcuts(federation: Federation) -> list[dict[str, Any]]:
         "by size": split_by_size,
     }
     with tempfile.TemporaryDirectory() as scratch:
-        run = federation.record(Path(scratch, "run"))
+        run = federation.record(Path(scratch, "run"), solo=False)
         as_in_the_paper(OneRound, "leave-one-out", run)  # so that no method pays for a cold start
         return [_timed(name, federation, partial(method, run)) for name, method in methods.items()]
 
