@@ -25,7 +25,7 @@ from fedworth.run import Run
 from fedworth.run.states import full_precision
 from fedworth.scoring import Network, TestSet, choose_scorer
 from fedworth.scoring.metrics import MetricChoice, find_metric
-from fedworth.scoring.output_layer import output_layer
+from fedworth.scoring.module.output_layer import output_layer
 from fedworth.updates import History, TensorRoles
 
 _DEFAULTS = {"game": "replay", "estimator": "auto", "metric": "accuracy", "seed": 0}

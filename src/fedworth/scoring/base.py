@@ -1,134 +1,197 @@
-"""What every evaluator does, and the one that works for any module."""
+"""Scoring models by a metric of their outputs on a test set."""
 
-from abc import ABC, abstractmethod
-from collections.abc import Iterator
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
+from functools import cached_property
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from fedworth import progress
+from fedworth.errors import FedworthError
 from fedworth.results import Provenance
-from fedworth.scoring.metrics import Metric
-from fedworth.scoring.network import Network
-from fedworth.scoring.test_set import TestSet
+from fedworth.run.states import State
+from fedworth.scoring.constants import constant_outputs
+from fedworth.scoring.layout import Targets
+from fedworth.scoring.metrics import MetricSpec
+from fedworth.scoring.model import Model
+from fedworth.scoring.survey import Survey
 from fedworth.updates import ModelBatch
 
 STACKED_NUMBERS = 2**27  # of the models held at once
-_OBSERVED_NUMBERS = 2**25
+_STATE_NUMBERS = 2**25
+_MIXED_NUMBERS = 2**20  # of the ensembles' outputs, at once
 
 
-class Outputs(NamedTuple):
+class Block(NamedTuple):
     models: slice
-    rows: slice
-    values: Tensor  # [models, outputs, rows]
+    outputs: Tensor  # as the metric's `update` takes them
+    targets: Targets
     are_guesses: bool = False  # in place of the outputs, the best class; NaN if one was not finite
 
 
-class Scorer(ABC):
-    """Scores many models on one test set. Evaluators differ only in how they get the outputs."""
+class OutputScorer:
+    """Loads each model in turn and runs it. Quicker scorers replace `blocks`."""
 
-    name: str
     sites: tuple[str, ...] = ()
     batch, shares_work = 4096, False
 
-    def __init__(self, network: Network, test: TestSet, metric: Metric, ends: Tensor) -> None:
-        """`ends` are the outputs of the initial and final models."""
-        self.network, self.test, self.metric, self._ends = network, test, metric, ends
-        self.folds, self.classes = metric.fold_count, metric.classes
+    def __init__(self, model: Model, survey: Survey, metric: MetricSpec) -> None:
+        self.model, self.survey, self.spec, self.task = model, survey, metric, survey.task
+        self.test, self.metric = self.task.test, metric.build(self.task)
+        self.folds, self.classes = self.metric.fold_count, self.metric.classes
+        layout = self.task.layout
         self.provenance = Provenance(
             metric=metric.name,
+            metric_built_in=metric.built_in,
             higher_is_better=metric.higher_is_better,
-            test_rows=test.rows,
+            test_rows=self.test.rows,
             evaluator=self.name,
-            device=str(network.device),
+            device=str(model.device),
+            notes=() if layout.one_item or self.metric.whole_rows else (layout.description(),),
         )
 
-    @abstractmethod
-    def cost(self) -> float:
-        """About how many arithmetic operations one model takes."""
+    @property
+    def name(self) -> str:
+        return self.model.name
 
-    def general(self) -> "Scorer":
-        return GeneralScorer(self.network, self.test, self.metric, self._ends)
+    @cached_property
+    def ends(self) -> Tensor:
+        """The scores of the initial and the final model."""
+        if self.survey.outputs is None:
+            return self.scores(self.survey.models)
+        kept = [outputs.clone() for outputs in self.survey.outputs]
+        return self._in_groups(2, 2, lambda group: self._blocks_of(slice(None), (each[group] for each in kept)))
+
+    def cost(self) -> float:
+        return self.model.cost(self.test.batches[0].first(2)) * self.test.rows
 
     def ingredients(self) -> Iterator[object]:
-        """All that a score depends on besides the model's mixed tensors. The outputs stand for the code."""
-        module, recorded = self.network.module, set(map(id, self.network.tensors.values()))
-        yield from (self.provenance, self._ends, self.test.labels, self.test.folds, module)
-        yield from (
-            tensor for tensor in [*module.parameters(), *module.buffers()] if id(tensor) not in recorded
-        )
-        yield from (tensor for batch in self.test.batches for tensor in batch)
-
-    @abstractmethod
-    def outputs(self, models: ModelBatch) -> Iterator[Outputs]:
-        """Every model's outputs on every row, in blocks of any size and order."""
-
-    @abstractmethod
-    def numbers_per_model(self, models: ModelBatch) -> int:
-        """The memory that `outputs` takes for each model."""
-
-    @torch.no_grad()
-    def scores(self, models: ModelBatch) -> Tensor:
-        """[models, 1 + folds + classes] on the CPU; higher is better. Non-finite outputs score NaN."""
-        at_once = min(
-            STACKED_NUMBERS // max(1, self.numbers_per_model(models)),
-            _OBSERVED_NUMBERS
-            // (self.test.rows * self.metric.kept + 4 * self.metric.fold_count * self._ends.shape[1]),
-        )
-        groups = -(-len(models) // max(1, at_once))
-        size = -(-len(models) // groups)
-        return torch.cat(
-            [self._scores(models[start : start + size]) for start in range(0, len(models), size)]
-        )
-
-    def _scores(self, models: ModelBatch) -> Tensor:
-        observed = torch.empty(
-            self.test.rows,
-            self.metric.kept,
-            len(models),
-            dtype=self.network.dtype,
-            device=self.network.device,
-        )
-        sums = observed.new_zeros(len(models))
-        with progress.task(f"Testing {len(models):,} models", len(models) * self.test.rows) as advance:
-            for block in self.outputs(models):
-                sums[block.models] += block.values.sum((1, 2))
-                observe = self.metric.observe_guesses if block.are_guesses else self.metric.observe
-                observed[block.rows, :, block.models] = observe(block.values, block.rows).permute(2, 1, 0)
-                advance(len(block.values) * block.values.shape[2])
-        broken = ~sums.isfinite()
-        observed[:, :, broken] = 0
-        scores = self.metric.scores(observed).T.cpu() * (1 if self.metric.higher_is_better else -1)
-        return scores.masked_fill(broken[:, None].cpu(), torch.nan)
-
-
-class GeneralScorer(Scorer):
-    """Loads each model into the user's module and runs it."""
-
-    name = "general"
-
-    def cost(self) -> float:
-        from torch.utils.flop_counter import FlopCounterMode
-
-        sample = self.test.batches[0].first(4)
-        with self.network.fixed_randomness(), FlopCounterMode(display=False) as counter:
-            self.network(sample)
-        return float(counter.get_total_flops()) / sample.rows * self.test.rows
+        """The outputs of the initial and final models stand for the code."""
+        yield from (self.provenance, self.survey.digest(), self.test.folds, *self.model.ingredients())
+        yield from (tensor for batch in self.test.batches for tensor in (*batch.inputs, batch.labels))
 
     def numbers_per_model(self, models: ModelBatch) -> int:
+        """The memory that `blocks` takes for each model."""
         return models.matrix.parameters
 
-    def outputs(self, models: ModelBatch) -> Iterator[Outputs]:
-        for index, values in enumerate(plain_outputs(self.network, self.test, models)):
-            yield Outputs(slice(index, index + 1), slice(0, self.test.rows), values[None])
+    def scores(self, models: ModelBatch) -> Tensor:
+        """[models, 1 + folds + classes] on the CPU; higher is better. Non-finite outputs score NaN."""
+        at_once = STACKED_NUMBERS // max(1, self.numbers_per_model(models))
+        return self._in_groups(len(models), at_once, lambda group: self.blocks(models[group]))
 
+    def blocks(self, models: ModelBatch) -> Iterator[Block]:
+        """Every model's outputs on every item, in blocks of any size and order."""
+        for index, state in enumerate(models.each()):
+            self.model.load(state)
+            with self.model.fixed_randomness():
+                outputs = (self._outputs(number)[None] for number in range(len(self.test.batches)))
+                yield from self._blocks_of(slice(index, index + 1), outputs)
 
-def plain_outputs(network: Network, test: TestSet, models: ModelBatch) -> Iterator[Tensor]:
-    """Each model's [outputs, rows]."""
-    stacked = models.stacked()
-    for index in range(len(models)):
-        network.load({key: stack[index] for key, stack in stacked.items()})
-        with network.fixed_randomness():
-            outputs = torch.cat([network(batch).T for batch in test.batches], dim=1)
-        yield outputs
+    def chance(self) -> Tensor | None:
+        """The scores of the best constant prediction, unless the metric is undefined for constants."""
+        layout, found = self.task.layout, []
+        if not self.survey.understood:
+            return None
+        extremes = self.spec.built_in and self.spec.per_channel and (layout.multi_label or not layout.one_item)
+        for constant in constant_outputs(self.task, extremes and layout.channels <= 256):
+
+            def blocks(_: slice, constant: Tensor = constant) -> Iterator[Block]:
+                filled = (constant[:, None].repeat(1, s[0], 1, s[1:].numel() // layout.channels) for s in shapes)
+                return self._blocks_of(slice(None), map(layout.from_items, filled, shapes))
+
+            shapes = self.task.shapes
+            with suppress(FedworthError):
+                found.append(self._in_groups(1, 1, blocks)[0])
+        return max((scores for scores in found if scores.isfinite().all()), key=lambda s: float(s[0]), default=None)
+
+    def ensemble(self, models: Sequence[Callable[[], State]]) -> Callable[[Tensor], Tensor]:
+        """A function from weights [ensembles, models] to the scores of those means of the models' outputs.
+
+        Classifiers' probabilities are mixed. Each model runs only once, if all their outputs fit in memory.
+        """
+        task, numbers = self.task, range(len(self.test.batches))
+
+        def run(batches: Sequence[int]) -> list[Tensor]:
+            found = []
+            with progress.task(f"Running {len(models):,} models", len(models)) as advance:
+                for state in models:
+                    self.model.load(state())
+                    with self.model.fixed_randomness():
+                        found.append([task.layout.by_item(self._outputs(n)[None])[0] for n in batches])
+                    advance(1)
+            stacks = map(torch.stack, zip(*found, strict=True))
+            return [task.chances(stack, 2) if task.layout.classifier else stack for stack in stacks]
+
+        fits = len(models) * sum(shape.numel() for shape in task.shapes) <= STACKED_NUMBERS
+        kept = run(numbers) if fits else None
+
+        def blocks(weights: Tensor) -> Iterator[Block]:
+            for number in numbers:
+                stack = kept[number] if kept else run([number])[0]
+                flat = stack.flatten(1)
+                broken = ~flat.sum(1).isfinite()
+                flat = flat.nan_to_num(0, 0, 0) if broken.any() else flat
+                size = max(1, _MIXED_NUMBERS // max(1, flat.shape[1]))
+                for start in range(0, len(weights), size):
+                    part = weights[start : start + size].to(flat)
+                    mixed = (part @ flat).view(len(part), *stack.shape[1:])
+                    mixed[part[:, broken].any(1)] = torch.nan
+                    mixed = task.from_chances(mixed, 2) if task.layout.classifier else mixed
+                    outputs = task.layout.from_items(mixed, task.shapes[number])
+                    yield from self._batch_blocks(slice(start, start + size), number, outputs)
+
+        return lambda weights: self._in_groups(len(weights), len(weights), lambda group: blocks(weights[group]))
+
+    def _outputs(self, number: int) -> Tensor:
+        return self.task.layout.aligned(self.model(self.test.batches[number])).to(self.task.dtype)
+
+    def _blocks_of(self, models: slice, outputs: Iterable[Tensor]) -> Iterator[Block]:
+        """`outputs` are [models, rows, ...] for each batch."""
+        if self.task.by_row and not self.metric.whole_rows and self.survey.outputs is not None:
+            # They are few, and one large block is quicker than many small ones.
+            joined = torch.cat([each.reshape(*each.shape[:2], -1).mT for each in outputs], dim=2)
+            yield Block(models, joined, self.task.by_row)
+            return
+        # Without a name for them, one batch's outputs are freed before the next is run.
+        batches = iter(outputs)
+        for number in range(len(self.test.batches)):
+            yield from self._batch_blocks(models, number, next(batches))
+
+    def _batch_blocks(self, models: slice, number: int, outputs: Tensor) -> Iterator[Block]:
+        if self.metric.whole_rows:
+            batch = self.test.batches[number]
+            rows = torch.arange(batch.rows.start, batch.rows.stop)
+            yield Block(models, outputs, Targets(self.task.layout.aligned_labels(batch), rows, batch.start))
+        else:
+            yield from (Block(models, *pair) for pair in self.task.chunks(number, self.task.layout.by_item(outputs)))
+
+    def _in_groups(self, count: int, at_once: int, blocks: Callable[[slice], Iterator[Block]]) -> Tensor:
+        """Score `count` models in groups of equal size, few enough that their states fit."""
+        at_once = min(at_once, _STATE_NUMBERS // math.prod(self.metric.state_shape) // (1 + 3 * bool(self.classes)))
+        size = math.ceil(count / math.ceil(count / max(1, at_once)))
+        groups = [slice(start, min(count, start + size)) for start in range(0, count, size)]
+        return torch.cat([self._scores(group.stop - group.start, blocks(group)) for group in groups])
+
+    @torch.no_grad()
+    def _scores(self, count: int, blocks: Iterator[Block]) -> Tensor:
+        metric, state = self.metric, self.metric.new_state(count)
+        broken = torch.zeros(count, dtype=torch.bool, device=self.task.device)
+        total = count * (self.test.rows if metric.whole_rows else self.task.starts[-1])
+        with progress.task(f"Testing {count:,} models", total) as advance:
+            for models, outputs, targets, are_guesses in blocks:
+                bad = ~outputs.sum(tuple(range(1, outputs.ndim))).isfinite()
+                if bad.any():
+                    broken[models] |= bad
+                    outputs[bad] = 0
+                (metric.update_guesses if are_guesses else metric.update)(state[models], outputs, targets)
+                advance(len(outputs) * len(targets.rows))
+                del outputs
+        scores = torch.full((count, 1 + self.folds + len(self.classes)), torch.nan, dtype=torch.float64)
+        if len(intact := (~broken).nonzero().flatten().tolist()) == count:
+            scores[:] = metric.compute(state).cpu()
+        elif intact:
+            scores[intact] = metric.compute(state[intact] if torch.is_tensor(state) else [state[i] for i in intact]).cpu()
+        return scores if self.spec.higher_is_better else -scores

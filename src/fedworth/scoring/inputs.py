@@ -1,26 +1,20 @@
-"""One batch of inputs, and how a module is called with it."""
+"""One batch of a test set."""
 
-import inspect
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass, field, replace
 
-from torch import Tensor, nn
-
-from fedworth.errors import FedworthError
+from torch import Tensor
 
 
 @dataclass(frozen=True)
 class Inputs:
+    """A model's arguments."""
+
     positional: tuple[Tensor, ...] = ()
     named: Mapping[str, Tensor] = field(default_factory=dict)
 
     def __iter__(self) -> Iterator[Tensor]:
         return iter([*self.positional, *self.named.values()])
-
-    @property
-    def rows(self) -> int:
-        return len(next(iter(self)))
 
     def holding(self, tensors: list[Tensor]) -> "Inputs":
         """The same arguments, with other tensors."""
@@ -30,38 +24,37 @@ class Inputs:
     def map(self, function: Callable[[Tensor], Tensor]) -> "Inputs":
         return self.holding([function(tensor) for tensor in self])
 
-    def first(self, rows: int) -> "Inputs":
-        return self.map(lambda tensor: tensor[:rows])
 
-    def split(self, rows: int) -> list["Inputs"]:
-        return [
-            self.holding(list(parts)) for parts in zip(*(tensor.split(rows) for tensor in self), strict=True)
-        ]
+@dataclass(frozen=True)
+class Batch:
+    inputs: Inputs
+    labels: Tensor
+    start: int = 0  # the place of its first row in the test set
 
-    def feed(self, module: nn.Module) -> Tensor:
-        """The module's outputs. Named inputs go by name where its `forward` has those names."""
-        if not self.named:
-            return _outputs(module(*self.positional))
-        parameters = inspect.signature(module.forward).parameters
-        if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
-            return _outputs(module(**self.named))
-        if known := {name: tensor for name, tensor in self.named.items() if name in parameters}:
-            return _outputs(module(**known))
-        try:
-            return _outputs(module(dict(self.named)))
-        except (AttributeError, TypeError):
-            if len(self.named) > 1:
-                raise
-        return _outputs(module(*self.named.values()))  # it wants the one tensor, not the dict
+    def __len__(self) -> int:
+        return len(self.labels)
 
+    @property
+    def rows(self) -> slice:
+        return slice(self.start, self.start + len(self))
 
-def _outputs(returned: Any) -> Tensor:
-    outputs = (
-        returned.get("logits") if isinstance(returned, Mapping) else getattr(returned, "logits", returned)
-    )
-    outputs = outputs[0] if isinstance(outputs, tuple | list) and outputs else outputs
-    if not isinstance(outputs, Tensor):
-        raise FedworthError(
-            f"The model must return a tensor, or something with `logits`, not this {type(returned).__name__}."
-        )
-    return outputs
+    @property
+    def divisible(self) -> bool:
+        """Whether every input has a row for each label. Graphs and time-first sequences do not."""
+        return all(tensor.shape[:1] == (len(self),) for tensor in self.inputs)
+
+    def part(self, start: int, stop: int) -> "Batch":
+        inputs = self.inputs.map(lambda tensor: tensor[start:stop])
+        return Batch(inputs, self.labels[start:stop], self.start + start)
+
+    def first(self, rows: int) -> "Batch":
+        return self.part(0, rows) if self.divisible else self
+
+    def split(self, rows: int) -> list["Batch"]:
+        if not self.divisible:
+            return [self]
+        return [self.part(start, start + rows) for start in range(0, len(self), rows)]
+
+    def map(self, function: Callable[[Tensor], Tensor]) -> "Batch":
+        """The same batch, with `function` applied to each input."""
+        return replace(self, inputs=self.inputs.map(function))

@@ -10,7 +10,7 @@ from torch import Tensor
 from fedworth.kernels.descent import train_epoch
 from fedworth.kernels.simd import WIDTH
 from fedworth.run.states import State
-from fedworth.scoring.tracing import Linear
+from fedworth.scoring.perceptron.tracing import Linear
 from fedworth.simulation.datasets import Examples
 from fedworth.simulation.training import Job, Trainer, Training
 

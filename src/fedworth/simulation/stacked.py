@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from fedworth.run.states import State
-from fedworth.scoring.tracing import Perceptron, apply_stacked
+from fedworth.scoring.perceptron.tracing import Perceptron, apply_stacked
 from fedworth.simulation.datasets import Examples
 from fedworth.simulation.training import Job, Trainer, Training, descend
 

@@ -7,7 +7,7 @@ from torch import nn
 
 from fedworth.errors import FedworthError
 from fedworth.scoring.inputs import Inputs
-from fedworth.scoring.tracing import trace_perceptron
+from fedworth.scoring.perceptron.tracing import trace_perceptron
 from fedworth.simulation.datasets import Examples
 from fedworth.simulation.stacked import StackedTrainer
 from fedworth.simulation.training import Job, Loss, PlainTrainer, Trainer, Training
@@ -45,7 +45,7 @@ def _candidates(module: nn.Module, data: Examples, training: Training) -> Iterat
     parameters = dict(module.named_parameters())
     batches = [Inputs((inputs[:rows],)) for rows in (training.batch, 3)]
     with torch.random.fork_rng():
-        perceptron = trace_perceptron(module, parameters, batches, parameters)
+        perceptron = trace_perceptron(lambda batch: module(*batch.map(torch.clone)), parameters, batches, parameters)
     if (
         not perceptron
         or not perceptron.takes_raw_inputs

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from fedworth.errors import FedworthError, choose, refusing, whole_number
 from fedworth.run.servers import Other, as_rule
 from fedworth.run.states import State
-from fedworth.scoring.network import private_copy
+from fedworth.scoring.module.network import private_copy
 from fedworth.simulation.datasets import Examples
 
 Loss = Callable[[Tensor, Tensor], Tensor]

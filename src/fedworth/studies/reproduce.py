@@ -11,7 +11,7 @@ from torch.nn.functional import avg_pool2d
 from fedworth.errors import FedworthError, whole_number
 from fedworth.games import Replay
 from fedworth.run.states import digest
-from fedworth.scoring.network import find_device
+from fedworth.scoring.module.network import find_device
 from fedworth.simulation import Data, Training
 from fedworth.studies import crowd, fidelity, paper, plots
 from fedworth.studies.checkpoint import Checkpoint

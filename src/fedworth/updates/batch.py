@@ -1,6 +1,6 @@
-"""What a game hands to an evaluator."""
+"""What a game hands to a scorer."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, replace
 
 import torch
@@ -17,9 +17,10 @@ class Bounds:
     centre: "ModelBatch"
     down: Tensor  # [models, outputs]
     up: Tensor
+    axes: Mapping[str, int]  # of each tensor: 0 if the outputs come first, and −1 if last
 
     def __getitem__(self, models: slice | Tensor) -> "Bounds":
-        return Bounds(self.centre[models], self.down[models], self.up[models])
+        return Bounds(self.centre[models], self.down[models], self.up[models], self.axes)
 
     def parts(self) -> list[slice]:
         """Few enough models at a time that their limits take little memory."""
@@ -29,7 +30,8 @@ class Bounds:
     def clamp(self, stacks: State) -> None:
         for part in self.parts():
             for key, centre in self.centre[part].stacked(stacks).items():
-                shape = len(centre), -1, *[1] * (centre.ndim - 2)
+                others = [1] * (centre.ndim - 2)
+                shape = (len(centre), *others, -1) if self.axes[key] else (len(centre), -1, *others)
                 down, up = (end[part].view(shape).to(centre) for end in (self.down, self.up))
                 stacks[key][part].clamp_(centre - down, centre.add_(up))
 
@@ -87,6 +89,10 @@ class ModelBatch:
         if self.bounds:
             self.bounds.clamp(stacks)
         return stacks
+
+    def each(self) -> Iterator[State]:
+        stacked = self.stacked()
+        return ({key: stack[index] for key, stack in stacked.items()} for index in range(len(self)))
 
     def changed_by_bounds(self) -> Tensor:
         """A flag for each model."""

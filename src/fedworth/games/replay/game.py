@@ -31,7 +31,7 @@ class Replay(RecordedGame):
     def prepare(self) -> list[str]:
         head = self.matrix.only(list(self.history.roles.output_layer))
         gain = self.servers.gain() if self.servers else 1
-        self._bounds = OutputBounds(self.history.rounds, head, gain) if head.shapes else None
+        self._bounds = OutputBounds(self.history.rounds, head, self.history.roles.output_layer, gain) if head.shapes else None
         self._stiffer = head if 0 < head.parameters < self.matrix.parameters and not self.servers else None
         steps = [index.step for index in self.history.rounds]
         vectors = self.servers.vectors if self.servers else _shortened(self.history.coordinates[:-1], steps)

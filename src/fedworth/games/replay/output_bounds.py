@@ -1,5 +1,7 @@
 """How far a coalition's members could have moved each of the model's outputs."""
 
+from collections.abc import Mapping
+
 import torch
 from torch import Tensor
 
@@ -19,9 +21,9 @@ class OutputBounds:
     `gain` is how far the server steps for each unit of the mean update.
     """
 
-    def __init__(self, rounds: list[RoundIndex], matrix: UpdateMatrix, gain: float) -> None:
+    def __init__(self, rounds: list[RoundIndex], matrix: UpdateMatrix, axes: Mapping[str, int], gain: float) -> None:
         self._rounds, self._matrix, self._gain = rounds, matrix, gain
-        self._changes = _largest_changes(matrix)
+        self._axes, self._changes = axes, _largest_changes(matrix, axes)
 
     def bounds(self, coalitions: Tensor) -> Bounds:
         centre = self._changes.new_zeros(len(coalitions), self._matrix.rows)
@@ -34,18 +36,19 @@ class OutputBounds:
             reach += SLACK * shares @ self._changes[:, index.updates]
             joined += shares.any(1, keepdim=True)
             retraced &= index.complete(coalitions)
-        # Where nothing was pulled, nothing of the outsiders' came in.
+        # A coalition that retraced the run took nothing from outsiders.
         down, up = reach.masked_fill_(retraced[:, None], torch.inf)
-        return Bounds(ModelBatch(self._matrix, centre), down, up)
+        return Bounds(ModelBatch(self._matrix, centre), down, up, self._axes)
 
 
-def _largest_changes(matrix: UpdateMatrix) -> Tensor:
+def _largest_changes(matrix: UpdateMatrix, axes: Mapping[str, int]) -> Tensor:
     """[2, rows of the matrix, outputs]: the largest fall and rise among an output's weights, or 0."""
-    outputs = next(iter(matrix.shapes.values()))[0]
+    outputs = next(shape[axes[key]] for key, shape in matrix.shapes.items())
     changes = torch.zeros(2, matrix.rows, outputs, dtype=matrix.dtype)
     for key, columns, vectors in matrix.blocks(list(matrix.shapes)):
         size = matrix.shapes[key].numel()
-        owners = (torch.arange(*columns.indices(size)) // (size // outputs)).expand_as(vectors)
+        places = torch.arange(*columns.indices(size))
+        owners = (places % outputs if axes[key] else places // (size // outputs)).expand_as(vectors)
         changes[0].scatter_reduce_(1, owners, -vectors, "amax")
         changes[1].scatter_reduce_(1, owners, vectors, "amax")
     return changes

@@ -1,29 +1,27 @@
 """From a model's outputs to its score, with and without each fold of the test set."""
 
-from collections.abc import Callable
-from functools import partial
-
-from torch import Tensor
+from typing import Any
 
 from fedworth.errors import choose
 from fedworth.policy.terms import spelled_out
-from fedworth.scoring.metrics.base import Metric
-from fedworth.scoring.metrics.classification import Accuracy, BalancedAccuracy, LogLoss, MacroF1
-from fedworth.scoring.metrics.custom import Function, OwnMetric
-from fedworth.scoring.metrics.ranking import Auroc
-from fedworth.scoring.metrics.regression import R2, MeanSquare
-from fedworth.scoring.test_set import TestSet
+from fedworth.scoring.metrics.base import Metric, MetricSpec
+from fedworth.scoring.metrics.classification import Accuracy, BalancedAccuracy, Brier, LogLoss, Perplexity
+from fedworth.scoring.metrics.custom import own_metric
+from fedworth.scoring.metrics.overlap import Dice, Iou, MacroF1
+from fedworth.scoring.metrics.ranking import Auroc, AveragePrecision
+from fedworth.scoring.metrics.regression import R2, AbsoluteError, SquaredError
+from fedworth.scoring.metrics.survival import Concordance
 
-MetricChoice = str | Function
-MetricFactory = Callable[[TestSet, Tensor], Metric]
+MetricChoice = Any  # a name, a function of outputs and labels, or a metric of scikit-learn or torchmetrics
 
-_BUILT_IN: list[type[Metric]] = [Accuracy, BalancedAccuracy, MacroF1, Auroc, LogLoss, R2, MeanSquare]
-METRICS = {metric.name: metric for metric in _BUILT_IN}
+_BUILT_IN: list[type[Metric]] = [
+    *(Accuracy, BalancedAccuracy, MacroF1, Auroc, AveragePrecision, LogLoss, Perplexity, Brier),
+    *(Dice, Iou, R2, SquaredError, AbsoluteError, Concordance),
+]
+METRICS = {metric.name: metric.spec() for metric in _BUILT_IN}
 
-__all__ = ["METRICS", "Metric", "MetricChoice", "MetricFactory", "find_metric"]
+__all__ = ["METRICS", "Metric", "MetricChoice", "MetricSpec", "find_metric"]
 
 
-def find_metric(metric: MetricChoice) -> MetricFactory:
-    if callable(metric):
-        return partial(OwnMetric, function=metric)
-    return choose("metric", spelled_out(metric), METRICS)
+def find_metric(metric: MetricChoice) -> MetricSpec:
+    return own_metric(metric) if callable(metric) else choose("metric", spelled_out(metric), METRICS)

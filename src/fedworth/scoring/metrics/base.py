@@ -1,51 +1,102 @@
 """What a metric is."""
 
+import math
 from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
-from fedworth.scoring.test_set import TestSet
+from fedworth.errors import FedworthError
+from fedworth.scoring.layout import Targets
+from fedworth.scoring.task import Task
+
+Kind = Literal["classes", "masks", "numbers", "survival", "any"]  # what the labels must be
+MOST_KEPT = 2**28  # numbers for one model, in a metric that must see all outputs at once
+
+
+@dataclass(frozen=True)
+class MetricSpec:
+    """A metric before it has met a test set."""
+
+    name: str
+    build: Callable[[Task], "Metric"]
+    kind: Kind
+    per_channel: bool = False
+    higher_is_better: bool = True
+    built_in: bool = False
 
 
 class Metric(ABC):
-    """Works in two steps, so that outputs can be thrown away block by block.
+    """`update` adds a block of outputs to a state, and `compute` turns that into scores.
 
-    It is made from the test set and the initial and final models' outputs, [2, outputs, rows],
-    which show what kind of model this is.
+    So outputs are thrown away block by block, and most states are only sums for each fold and class.
     """
 
     name: str
+    kind: Kind
+    per_channel = False  # whether the score depends on which axis holds the channels
     higher_is_better = True
     needs_only_guesses = False  # whether the best class is all that it takes from the outputs
-    kept = 1  # numbers that `observe` keeps for each model and row
+    whole_rows = False  # whether it takes a batch's outputs as [models, rows, ...], as the model gave them
     classes: tuple[int, ...] = ()  # those that the score is broken down by
+    state_shape: tuple[int, ...]  # for one model
 
-    def __init__(self, test: TestSet, outputs: Tensor) -> None:
-        self.fold_count, self._folds = test.fold_count, test.folds.to(outputs.device)
+    def __init__(self, task: Task) -> None:
+        self.task, self.fold_count = task, task.test.fold_count
+        # float32 cannot count the voxels of a test set.
+        self.state_dtype = task.dtype if task.layout.one_item else torch.float64
+
+    @classmethod
+    def spec(cls) -> MetricSpec:
+        return MetricSpec(cls.name, cls, cls.kind, cls.per_channel, cls.higher_is_better, built_in=True)
+
+    def new_state(self, models: int) -> Any:
+        """Whatever it is, a slice of it is the state of those models."""
+        return torch.zeros(models, *self.state_shape, dtype=self.state_dtype, device=self.task.device)
 
     @abstractmethod
-    def observe(self, outputs: Tensor, rows: slice) -> Tensor:
-        """[models, outputs, rows] to [models, kept, rows]. It may overwrite `outputs`."""
+    def update(self, state: Any, outputs: Tensor, targets: Targets) -> None:
+        """Add `outputs`, [models, channels, items], which it may overwrite."""
 
-    def observe_guesses(self, guesses: Tensor, rows: slice) -> Tensor:
-        """`observe`, from the best class alone: [models, 1, rows]."""
-        return guesses
+    def update_guesses(self, state: Any, guesses: Tensor, targets: Targets) -> None:
+        """`update`, from the best class alone: [models, 1, items]."""
+        raise NotImplementedError
 
     @abstractmethod
-    def scores(self, observed: Tensor) -> Tensor:
-        """[rows, kept, models] to [1 + folds + classes, models].
+    def compute(self, state: Any) -> Tensor:
+        """[models, 1 + folds + classes]: the score, the score without each fold, and each class's part."""
 
-        First the score, then the score without each fold, then each class's part of the score.
-        """
+    def keep(self, *shape: int) -> None:
+        """Have the state hold outputs themselves."""
+        self.state_shape, self.state_dtype = shape, self.task.dtype
+        if math.prod(shape) > MOST_KEPT:
+            raise FedworthError(
+                f"The metric {self.name} must hold {math.prod(shape):,} outputs at once, over the limit of "
+                f"{MOST_KEPT:,}. Use fewer test rows, or a metric that works batch by batch, such as "
+                "log-loss, dice or a torchmetrics Metric."
+            )
+
+
+def add_to(state: Tensor, cells: Tensor, values: Tensor) -> None:
+    """Add `values`, [models, items], to the `cells` of `state`, [models, cells]."""
+    state.scatter_add_(1, cells.expand_as(values), values.to(state.dtype))
+
+
+def store(state: Tensor, values: Tensor, targets: Targets) -> None:
+    """Put `values`, [models, kept, items], in their place among all items."""
+    state[:, :, targets.start : targets.start + values.shape[2]] = values
 
 
 def whole_and_without_each(by_fold: Tensor) -> Tensor:
-    """Sums [folds, ...] to [1 + folds, ...]."""
-    whole = by_fold.double().sum(0, keepdim=True)
-    return torch.cat([whole, whole - by_fold])
+    """Sums [models, folds, ...] to [models, 1 + folds, ...]."""
+    whole = by_fold.double().sum(1, keepdim=True)
+    return torch.cat([whole, whole - by_fold], dim=1)
 
 
-def sum_by(groups: Tensor, count: int, values: Tensor) -> Tensor:
-    """Add up the rows of `values` in each of `count` groups."""
-    return values.new_zeros(count, *values.shape[1:]).index_add_(0, groups, values)
+def ratio(sums: Tensor, counts: Tensor) -> Tensor:
+    """For [models, 1 + folds, ...]. Where a fold holds all that is counted, the whole set's ratio stands in."""
+    quotient = sums / counts
+    return torch.where(counts > 0, quotient, quotient[:, :1]).where(counts[:, :1] > 0, 0)

@@ -1,59 +1,105 @@
-"""Metrics of classifiers that come down to sums over rows."""
+"""Metrics of classifiers that are means over rows, tokens or pixels."""
+
+from abc import abstractmethod
 
 import torch
 from torch import Tensor
 
-from fedworth.errors import FedworthError
-from fedworth.scoring.metrics.base import Metric, sum_by, whole_and_without_each
-from fedworth.scoring.test_set import TestSet
+from fedworth.scoring.layout import Targets
+from fedworth.scoring.metrics.base import Kind, Metric, add_to, ratio, whole_and_without_each
+from fedworth.scoring.reading import IGNORED
+from fedworth.scoring.task import Task
 
 _MOST_CLASSES_SHOWN = 1000
 
 
 class Classification(Metric):
-    """The outputs are logits or probabilities: one for each class, or a single one for class 1 of two."""
+    """The outputs are logits or probabilities: one for each class, or a single one for class 1 of two.
 
-    def __init__(self, test: TestSet, outputs: Tensor) -> None:
-        super().__init__(test, outputs)
-        self._class_count = max(2, outputs.shape[1])
-        self._labels = _class_labels(test.labels, self._class_count).to(outputs.device)
-        self._present, self._places = self._labels.unique(return_inverse=True)
-        self.classes = tuple(self._present.tolist()) if len(self._present) <= _MOST_CLASSES_SHOWN else ()
-        sums_to_one = outputs.shape[1] == 1 or bool(((outputs.sum(1) - 1).abs() < 1e-4).all())
-        self._probabilities = sums_to_one and bool(outputs.min() >= 0 and outputs.max() <= 1)
-        self._counts = self._by_class(torch.ones_like(outputs[0, :1].T))
+    With several labels in a row, channel c is a two-class problem of its own, with the outcomes 2c and 2c + 1.
+    """
 
-    def _by_class(self, values: Tensor) -> Tensor:
-        """Sums [1 + folds, classes present, models] of values [rows, models]."""
-        cells = sum_by(
-            self._folds * len(self._present) + self._places, self.fold_count * len(self._present), values
-        )
-        return whole_and_without_each(cells.view(self.fold_count, len(self._present), -1))
+    kind: Kind = "classes"
 
-    def _with_parts(self, by_class: Tensor, divisor: Tensor | int) -> Tensor:
-        """`scores` from each class's term, [1 + folds, classes present, models]."""
-        parts = (by_class / divisor)[0, : len(self.classes)]
-        return torch.cat([(by_class.sum(1, keepdim=True) / divisor)[:, 0], parts])
+    def __init__(self, task: Task) -> None:
+        super().__init__(task)
+        self.multi_label = task.layout.multi_label
+        self.outcomes = 2 * task.layout.channels if self.multi_label else max(2, task.layout.channels)
+        totals = sum(self.outcome(t.labels, t).flatten().bincount(minlength=self.outcomes + 1) for t in task.targets())
+        self.totals = torch.as_tensor(totals)[:-1]
+        self._shown = (self._by_class(self.totals) > 0).nonzero().flatten()
+        self.classes = tuple(self._shown.tolist()) if len(self._shown) <= _MOST_CLASSES_SHOWN else ()
 
-    def _logits(self, outputs: Tensor) -> Tensor:
-        """One for each class, whatever the model gives."""
+    def outcome(self, classes: Tensor, targets: Targets) -> Tensor:
+        """Class numbers [..., channels or 1, items] as outcomes. One past the last stands for an ignored label."""
+        if not self.multi_label:
+            return classes
+        offsets = 2 * torch.arange(len(targets.labels), device=classes.device)[:, None]
+        return (classes + offsets).masked_fill_(targets.labels == IGNORED, self.outcomes)
+
+    def logits(self, outputs: Tensor) -> Tensor:
+        """[models, classes, items], whatever the model gives. Several labels in a row become more items."""
+        outputs = outputs.flatten(1)[:, None] if self.multi_label else outputs
         single = outputs.shape[1] == 1
-        if self._probabilities:
+        if self.task.probabilities:
             chances = torch.cat([1 - outputs, outputs], dim=1) if single else outputs
             return chances.clamp_min(torch.finfo(outputs.dtype).tiny).log()
         return torch.cat([torch.zeros_like(outputs), outputs], dim=1) if single else outputs
 
+    def with_parts(self, terms: Tensor) -> Tensor:
+        """What `compute` returns, from each outcome's term of the score, [models, 1 + folds, outcomes]."""
+        parts = self._by_class(terms[:, 0])[:, self._shown] if self.classes else terms[:, 0, :0]
+        return torch.cat([terms.sum(2), parts], dim=1)
 
-class Accuracy(Classification):
+    def _by_class(self, by_outcome: Tensor) -> Tensor:
+        return by_outcome.unflatten(-1, (-1, 2)).sum(-1) if self.multi_label else by_outcome
+
+
+class ItemMean(Classification):
+    """The mean of a figure for each item."""
+
+    def __init__(self, task: Task) -> None:
+        super().__init__(task)
+        # With a large vocabulary, sums for each word would take more room than they are worth.
+        self._pooled = not self.classes and not self.per_channel and not self.multi_label
+        self._width = 1 + (1 if self._pooled else self.outcomes)
+        self.state_shape = (self.fold_count * self._width,)
+        counts = self.new_state(1)
+        for targets in task.targets():
+            self.add(counts, torch.ones_like(targets.labels)[None], targets)
+        self.counts = self.sums(counts)
+
+    @abstractmethod
+    def measure(self, outputs: Tensor, labels: Tensor) -> Tensor:
+        """[models, 1, items], from `labels` in that shape."""
+
+    def update(self, state: Tensor, outputs: Tensor, targets: Targets) -> None:
+        labels = targets.labels.clamp_min(0).flatten().expand(len(outputs), 1, -1)
+        self.add(state, self.measure(outputs, labels), targets)
+
+    def add(self, state: Tensor, values: Tensor, targets: Targets) -> None:
+        cells = self.task.folds[targets.rows] * self._width
+        cells = cells if self._pooled else cells + self.outcome(targets.labels, targets)
+        add_to(state, cells.flatten(), values.flatten(1))
+
+    def sums(self, state: Tensor) -> Tensor:
+        """[models, 1 + folds, outcomes]"""
+        return whole_and_without_each(state.view(len(state), self.fold_count, -1)[..., :-1])
+
+    def compute(self, state: Tensor) -> Tensor:
+        return self.with_parts(ratio(self.sums(state), self.counts.sum(2, keepdim=True)))
+
+
+class Accuracy(ItemMean):
     name = "accuracy"
     needs_only_guesses = True
 
-    def observe_guesses(self, guesses: Tensor, rows: slice) -> Tensor:
-        return guesses.eq_(self._labels[rows].to(guesses))
+    def update_guesses(self, state: Tensor, guesses: Tensor, targets: Targets) -> None:
+        self.add(state, guesses.eq_(targets.labels.to(guesses)), targets)
 
-    def observe(self, outputs: Tensor, rows: slice) -> Tensor:
-        outputs = self._logits(outputs) if outputs.shape[1] == 1 else outputs
-        labels = self._labels[rows].expand(len(outputs), 1, -1)
+    def measure(self, outputs: Tensor, labels: Tensor) -> Tensor:
+        if self.multi_label or outputs.shape[1] == 1:
+            return self.task.guesses(outputs).flatten(1)[:, None] == labels
         # Several times quicker than argmax, which is needed only to break ties.
         own = outputs.gather(1, labels)
         rival = outputs.scatter_(1, labels, -torch.inf).amax(1, keepdim=True)
@@ -64,69 +110,51 @@ class Accuracy(Classification):
             correct[tied] = restored.max(1, keepdim=True).indices == labels[tied]
         return correct
 
-    def scores(self, observed: Tensor) -> Tensor:
-        return self._with_parts(self._by_class(observed[:, 0]), self._counts.sum(1, keepdim=True))
-
 
 class BalancedAccuracy(Accuracy):
     """The mean recall of the classes in the test set."""
 
     name = "balanced-accuracy"
+    per_channel = True
 
-    def scores(self, observed: Tensor) -> Tensor:
-        recall = self._by_class(observed[:, 0]) / self._counts
-        # A class that lies wholly in one fold keeps its recall without it.
-        return self._with_parts(torch.where(self._counts > 0, recall, recall[:1]), len(self._present))
-
-
-class MacroF1(Classification):
-    """The mean F1 of the classes that are in the test set or predicted, as in scikit-learn."""
-
-    name = "macro-f1"
-    needs_only_guesses = True
-
-    def observe(self, outputs: Tensor, rows: slice) -> Tensor:
-        return self._logits(outputs).max(1, keepdim=True).indices
-
-    def scores(self, observed: Tensor) -> Tensor:
-        guesses = observed[:, 0].long()
-        hits = self._by_class((guesses == self._labels[:, None]).to(observed.dtype))
-        cells = observed.new_zeros(self.fold_count * self._class_count, guesses.shape[1])
-        cells.scatter_add_(
-            0, self._folds[:, None] * self._class_count + guesses, cells.new_ones(1).expand_as(guesses)
-        )
-        mentions = whole_and_without_each(cells.view(self.fold_count, self._class_count, -1))
-        mentions[:, self._present] += self._counts
-        f1 = 2 * hits / mentions[:, self._present].clamp_min(1)
-        return self._with_parts(f1, (mentions > 0).sum(1, keepdim=True))
+    def compute(self, state: Tensor) -> Tensor:
+        return self.with_parts(ratio(self.sums(state), self.counts) / (self.totals > 0).sum())
 
 
-class LogLoss(Classification):
+class LogLoss(ItemMean):
     name = "log-loss"
     higher_is_better = False
 
-    def observe(self, outputs: Tensor, rows: slice) -> Tensor:
-        return -self._logits(outputs).log_softmax(1).gather(1, self._labels[rows].expand(len(outputs), 1, -1))
-
-    def scores(self, observed: Tensor) -> Tensor:
-        return self._with_parts(self._by_class(observed[:, 0]), self._counts.sum(1, keepdim=True))
+    def measure(self, outputs: Tensor, labels: Tensor) -> Tensor:
+        return -log_softmax(self.logits(outputs)).gather(1, labels)
 
 
-def _class_labels(labels: Tensor, classes: int) -> Tensor:
-    """Class numbers, from numbers of any type, a column of them, or one-hot rows."""
-    table = labels.reshape(len(labels), -1).double()
-    if table.shape[1] > 1:
-        one_hot = ((table == 1).sum(1) == 1).all() and ((table == 0) | (table == 1)).all()
-        if table.shape[1] != classes or not one_hot:
-            raise FedworthError(
-                f"Labels of shape {list(labels.shape)} must be one-hot over the model's {classes} classes."
-            )
-        return table.argmax(1)
-    numbers = table[:, 0]
-    strays = numbers[(numbers != numbers.round()) | (numbers < 0) | (numbers >= classes)]
-    if len(strays):
-        raise FedworthError(
-            f"The test set has the label {strays[0]:g}, but the model's classes are 0 to {classes - 1}."
-            + " For regression, use the metric r2 or squared-error." * (classes == 2)
-        )
-    return numbers.long()
+class Perplexity(LogLoss):
+    """e to the mean log-loss."""
+
+    name = "perplexity"
+
+    def __init__(self, task: Task) -> None:
+        super().__init__(task)
+        self.classes = ()
+
+    def compute(self, state: Tensor) -> Tensor:
+        return super().compute(state).exp()
+
+
+class Brier(ItemMean):
+    """The squared error of the probabilities: summed over the classes, and halved if there are two."""
+
+    name = "brier"
+    higher_is_better = False
+
+    def measure(self, outputs: Tensor, labels: Tensor) -> Tensor:
+        chances = log_softmax(self.logits(outputs)).exp_()
+        errors = chances.square().sum(1, keepdim=True) - 2 * chances.gather(1, labels) + 1
+        return errors / 2 if chances.shape[1] == 2 else errors
+
+
+def log_softmax(logits: Tensor) -> Tensor:
+    """Over the classes, without a copy into another memory layout if they are many."""
+    classes_innermost = logits.stride(1) == 1 and logits.shape[1] >= 32
+    return logits.mT.log_softmax(2).mT if classes_innermost else logits.log_softmax(1)

@@ -1,4 +1,4 @@
-"""The tuned evaluator.
+"""Scoring many perceptrons together.
 
 A first layer's output is linear in its weights. So it is computed for a few basis vectors and
 mixed for each model, in blocks that stay in the processor's cache. Later layers are exact.
@@ -12,12 +12,15 @@ import torch
 from torch import Tensor
 
 from fedworth.run.states import State
-from fedworth.scoring.base import Outputs, Scorer
-from fedworth.scoring.low_rank import factorise
-from fedworth.scoring.metrics import Metric
-from fedworth.scoring.network import Network
+from fedworth.scoring.base import Block, OutputScorer
+from fedworth.scoring.model import agree
+from fedworth.scoring.survey import Survey
+from fedworth.scoring.layout import Targets
+from fedworth.scoring.perceptron.low_rank import factorise
+from fedworth.scoring.metrics import MetricSpec
+from fedworth.scoring.module.network import Network
 from fedworth.scoring.test_set import TestSet
-from fedworth.scoring.tracing import Perceptron, apply_stacked
+from fedworth.scoring.perceptron.tracing import Perceptron, apply_stacked
 from fedworth.updates import ModelBatch, UpdateMatrix
 
 # The most that a model's first layer may be off, as a part of its distance from the initial model.
@@ -25,23 +28,43 @@ TOLERANCE = 2e-3
 # A job of fewer multiplications than this is quick anyway, so it is done to float32's precision.
 SMALL_JOB = 5e10
 COMPILED_JOB = 2e11  # from here on, the compiled kernel repays the time it takes to load
+Outputs = tuple[slice, Tensor, bool]  # rows, [models, outputs, rows], and whether those are only the best class
 _ROUNDING = 1e-6
 _SKETCH_WIDTH = 2048
 _CACHED_NUMBERS = {"cpu": 2**19, "cuda": 2**27}
 
 
-class PerceptronScorer(Scorer):
+def perceptron_scorer(network: Network, survey: Survey, metric: MetricSpec) -> "PerceptronScorer | None":
+    """The quick scorer, if the network computes a perceptron and it gives the same outputs."""
+    ends, batches = survey.models, survey.task.test.batches
+    if network.prepares_for_eval or survey.outputs is None or not survey.understood or not survey.task.by_row:
+        return None
+    if not all(batch.divisible for batch in batches):
+        return None
+    varying = [*ends.matrix.shapes, *(ends.overrides.matrix.shapes if ends.overrides else ())]
+    with network.fixed_randomness():
+        perceptron = trace_perceptron(network.forward, network.tensors, [b.inputs for b in batches], varying)
+    if not perceptron or any(key in varying and key not in ends.matrix.shapes for key in perceptron.tensors()):
+        return None
+    # Tracing cannot see arithmetic done outside torch.
+    scorer = PerceptronScorer(network, survey, metric, perceptron)
+    expected = torch.cat([each.reshape(2, each.shape[1], -1).mT for each in survey.outputs], dim=2)
+    found = torch.cat([outputs for _, outputs, _ in scorer.outputs(ends)], dim=2)
+    return scorer if all(map(agree, found, expected)) else None
+
+
+class PerceptronScorer(OutputScorer):
     name = "perceptron"
     shares_work = True
 
-    def __init__(
-        self, network: Network, test: TestSet, metric: Metric, ends: Tensor, perceptron: Perceptron
-    ) -> None:
-        super().__init__(network, test, metric, ends)
+    def __init__(self, network: Network, survey: Survey, metric: MetricSpec, perceptron: Perceptron) -> None:
+        super().__init__(network, survey, metric)
+        self.network = network
         self._first, self._rest = perceptron.first, perceptron.rest
         self._features = torch.cat(perceptron.features)
         self._units, self._inputs = map(int, network.tensors[self._first.weight].shape)
         self._relu_layers = perceptron.relu_layers() or []
+        self._labels = torch.cat([batch.labels for batch in self.test.batches])
         self._later_keys = perceptron.tensors(start=1)
         self._coordinates: WeakKeyDictionary[UpdateMatrix, Tensor] = WeakKeyDictionary()
 
@@ -53,13 +76,20 @@ class PerceptronScorer(Scorer):
         later = sum(self.network.tensors[key].numel() for key in self._later_keys)
         return 2 * self.test.rows * (self._units * self._inputs / 8 + later)
 
-    def _scores(self, models: ModelBatch) -> Tensor:
+    def scores(self, models: ModelBatch) -> Tensor:
         if not models.bounds or models.is_plain(self._first.tensors):
-            return super()._scores(models)
+            return super().scores(models)
         # A linear model has bounds on its first layer. Those models that they leave alone can still be mixed.
         free, changed = replace(models, bounds=None), models.changed_by_bounds()
         parts = [part for part in (free[~changed], models[changed]) if len(part)]
-        return torch.cat(list(map(super()._scores, parts)))[changed.argsort(stable=True).argsort()]
+        return torch.cat(list(map(super().scores, parts)))[changed.argsort(stable=True).argsort()]
+
+    def blocks(self, models: ModelBatch) -> Iterator[Block]:
+        for rows, outputs, are_guesses in self.outputs(models):
+            targets = self.task.of_rows(rows)
+            if self.metric.whole_rows:
+                outputs, targets = outputs.mT, Targets(self._labels[rows], targets.rows, rows.start)
+            yield Block(slice(None), outputs, targets, are_guesses)
 
     def outputs(self, models: ModelBatch) -> Iterator[Outputs]:
         later = self._tensors(models, self._later_keys)
@@ -78,16 +108,16 @@ class PerceptronScorer(Scorer):
             yield from self._in_torch(len(models), first, mixing, later)
 
     def _fused(self, first: State, mixing: Tensor, later: State) -> Iterator[Outputs]:
-        from fedworth.scoring.fused import fused_outputs
+        from fedworth.scoring.perceptron.fused import fused_outputs
 
         layers = [(later[layer.weight], later.get(layer.bias or "")) for layer in self._relu_layers[1:]]
         basis, last_steps = (
             (first[self._first.weight], first.get(self._first.bias or "")),
             self._rest[2 * len(layers) :],
         )
-        only_guesses = self.metric.needs_only_guesses and not last_steps and self._ends.shape[1] > 1
+        only_guesses = self.metric.needs_only_guesses and not last_steps and self.task.layout.exclusive
         for rows, values in fused_outputs(self._features, basis, mixing, layers, only_guesses):
-            yield Outputs(slice(None), rows, apply_stacked(last_steps, values, later), only_guesses)
+            yield rows, apply_stacked(last_steps, values, later), only_guesses
 
     def _in_torch(self, count: int, first: State, mixing: Tensor | None, later: State) -> Iterator[Outputs]:
         rank = len(first[self._first.weight])
@@ -102,7 +132,7 @@ class PerceptronScorer(Scorer):
             for group, tensors in zip(groups, weights, strict=True):
                 hidden = projected[group] if mixing is None else mixing[group] @ projected
                 blocks.append(apply_stacked(self._rest, hidden.view(len(hidden), self._units, -1), tensors))
-            yield Outputs(slice(None), rows, torch.cat(blocks))
+            yield rows, torch.cat(blocks), False
 
     def _job(self, models: ModelBatch) -> int:
         return len(models) * self.test.rows * self._units * self._inputs

@@ -1,4 +1,4 @@
-"""The tuned evaluator's inner loop for large jobs on the CPU, in one compiled kernel."""
+"""The perceptron scorer's inner loop for large jobs on the CPU, in one compiled kernel."""
 
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor

@@ -7,16 +7,17 @@ import torch
 from torch import nn
 
 from fedworth.errors import FedworthError
-from fedworth.scoring.inputs import Inputs
-from fedworth.scoring.network import Network
-from fedworth.scoring.op_recorder import OpRecorder
+from fedworth.scoring.inputs import Batch
+from fedworth.scoring.model import agree
+from fedworth.scoring.module.network import Network
+from fedworth.scoring.module.op_recorder import OpRecorder
 
 # An activation much larger than this leaves the cache, and its memory is mapped anew for every batch.
 _CACHED_NUMBERS = 2**20
 _LEAST_ROWS = 8
 
 
-def tune(network: Network, batch: Inputs) -> None:
+def tune(network: Network, batch: Batch) -> None:
     if any(isinstance(module, nn.Conv2d) for module in network.module.modules()):
         # Convolutions and pooling are much quicker with the channels innermost.
         lay_out = partial(_lay_out, network.module)
@@ -26,17 +27,18 @@ def tune(network: Network, batch: Inputs) -> None:
             partial(lay_out, torch.channels_last),
             partial(lay_out, torch.contiguous_format),
         )
-    if network.device.type == "cpu" and (rows := _cached_rows(network, batch.first(4))) < batch.rows:
+    divisible = batch.divisible and len(batch) > _LEAST_ROWS
+    if network.device.type == "cpu" and divisible and (rows := _cached_rows(network, batch.first(4))) < len(batch):
         limit = partial(setattr, network, "rows_at_once")
         _try(network, batch, partial(limit, rows), partial(limit, None))
 
 
-def _try(network: Network, sample: Inputs, change: Callable[[], None], undo: Callable[[], None]) -> None:
+def _try(network: Network, sample: Batch, change: Callable[[], None], undo: Callable[[], None]) -> None:
     with network.fixed_randomness():
         expected = network(sample)
         try:
             change()
-            if (network(sample) - expected).abs().max() <= 1e-4 * expected.abs().max():
+            if agree(network(sample), expected):
                 return
         except FedworthError:
             pass  # as when `view` refuses another layout
@@ -52,10 +54,10 @@ def _lay_out(model: nn.Module, layout: torch.memory_format) -> None:
             )
 
 
-def _cached_rows(network: Network, sample: Inputs) -> int:
-    with network.fixed_randomness(), OpRecorder() as watch:
+def _cached_rows(network: Network, sample: Batch) -> int:
+    with network.fixed_randomness(), OpRecorder() as recorder:
         network(sample)
-    widths = [shape[1:].numel() for call in watch.calls for shape in call.made if shape[:1] == (sample.rows,)]
+    widths = [shape[1:].numel() for call in recorder.calls for shape in call.made if shape[:1] == (len(sample),)]
     # Every batch reads all the weights, so a large model wants larger batches.
     room = max(_CACHED_NUMBERS, sum(tensor.numel() for tensor in network.module.parameters()) // 4)
     return max(_LEAST_ROWS, room // max([1, *widths]))

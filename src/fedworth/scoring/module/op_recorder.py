@@ -1,4 +1,4 @@
-"""Seeing the tensors that a model computes with."""
+"""Recording the torch calls that a module makes."""
 
 from collections.abc import Iterator
 from typing import Any, NamedTuple

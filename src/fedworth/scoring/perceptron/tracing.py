@@ -9,12 +9,12 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from fedworth.scoring.inputs import Inputs
-from fedworth.scoring.op_recorder import tensors_in
+from fedworth.scoring.module.op_recorder import tensors_in
 
 
 def _spellings(names: str) -> set[Any]:
@@ -96,30 +96,31 @@ def apply_stacked(
 
 
 def trace_perceptron(
-    module: nn.Module, tensors: Mapping[str, Tensor], batches: Iterable[Inputs], varying: Collection[str]
+    forward: Callable[[Inputs], Tensor], tensors: Mapping[str, Tensor], batches: Iterable[Inputs], varying: Collection[str]
 ) -> Perceptron | None:
-    """The layers that `module` applies, if it is a perceptron in those of its `tensors` that are `varying`.
+    """The layers that `forward` applies, if it is a perceptron in those of its `tensors` that are `varying`.
 
     Anything may happen before the first of those is touched, since that is the same for every model.
     """
     names = {id(tensors[key]): key for key in [*tensors, *varying]}
     features, chains, raw = [], [], True
     for batch in batches:
-        given, watcher = batch.map(Tensor.clone), _Watcher(names, set(varying), batch.rows)
-        with torch.no_grad(), watcher:
-            outputs = given.feed(module)
-        if not watcher.understood or watcher.features is None or outputs is not watcher.current:
+        rows = len(next(iter(batch)))
+        tracer = _Tracer(names, set(varying), rows)
+        with torch.no_grad(), tracer:
+            outputs = forward(batch)
+        if not tracer.understood or tracer.features is None or outputs is not tracer.current:
             return None
-        features.append(watcher.features)
-        chains.append(watcher.steps)
-        raw &= watcher.only_reshaped and watcher.features.equal(next(iter(batch)).reshape(batch.rows, -1))
+        features.append(tracer.features)
+        chains.append(tracer.steps)
+        raw &= tracer.only_reshaped and tracer.features.equal(next(iter(batch)).reshape(rows, -1))
     first, *rest = chains[0]
     if not isinstance(first, Linear) or any(chain != chains[0] for chain in chains):
         return None
     return Perceptron(features, raw, first, rest)
 
 
-class _Watcher(TorchFunctionMode):
+class _Tracer(TorchFunctionMode):
     def __init__(self, names: Mapping[int, str], varying: set[str], rows: int) -> None:
         super().__init__()
         self._names, self._varying, self._rows = names, varying, rows

@@ -1,0 +1,1 @@
+"""Running a PyTorch module with many sets of weights."""

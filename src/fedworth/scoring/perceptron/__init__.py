@@ -1,0 +1,1 @@
+"""A quicker scorer for modules that compute a perceptron."""
