@@ -12,9 +12,9 @@ import fedworth
 from fedworth.games import Replay
 from fedworth.scoring import Network, choice, fused, perceptron, tuning
 from fedworth.scoring.inputs import Inputs
-from fedworth.scoring.perceptron.low_rank import factorise
 from fedworth.scoring.metrics import find_metric
 from fedworth.scoring.module.output_layer import output_layer
+from fedworth.scoring.perceptron.low_rank import factorise
 from tests import federations
 from tests.federations import CLASSES, FEATURES, TEST, shapley_by_permutations
 from tests.test_games import plain_or, two_classes_each

@@ -1,67 +1,120 @@
-"""The one entry point: from a recorded run to its clients' values."""
+"""The one entry point, and the only place that wires a run, a game, a scorer and an estimator together."""
 
-import hashlib
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from functools import partial
 from importlib.metadata import version
+from pathlib import Path
 from statistics import median
 from typing import Any
 
+import numpy as np
 import torch
-from torch import nn
 
 from fedworth.architectures import ARCHITECTURES
 from fedworth.audit import warning_signs
 from fedworth.clients import Client
 from fedworth.errors import FedworthError, choose
-from fedworth.estimators import Estimator, Plan
+from fedworth.estimators import Estimator, Game, GameSpec, Plan
 from fedworth.files import PathLike
-from fedworth.games import GAMES
+from fedworth.games import RecordedGame, find_game
 from fedworth.games.roster import Rostered, payees
 from fedworth.policy import Policy, PolicyChoice, as_policy
-from fedworth.policy.terms import spelled_out
+from fedworth.policy.settling import settled_terms
 from fedworth.results import Attendance, Result
+from fedworth.results.method_error import with_method_margins
+from fedworth.results.options import ClassAxis, ModelOptions
 from fedworth.run import Run
+from fedworth.run.manifest import MANIFEST
 from fedworth.run.states import full_precision
-from fedworth.scoring import Network, TestSet, choose_scorer
 from fedworth.scoring.metrics import MetricChoice, find_metric
-from fedworth.scoring.module.output_layer import output_layer
-from fedworth.updates import History, TensorRoles
+from fedworth.scoring.metrics.custom import metric_name
+from fedworth.scoring.setup import ScoringInputs, ScoringSetup
+from fedworth.updates import History
 
-_DEFAULTS = {"game": "replay", "estimator": "auto", "metric": "accuracy", "seed": 0}
+Names = str | Sequence[str] | None
 
 
 def value(
     run: PathLike | Run,
-    model: nn.Module | None = None,
+    model: Any = None,
     test: Any = None,
     *,
+    evaluate: Callable[[Any], Any] | None = None,
     policy: PolicyChoice = None,
     game: str | None = None,
     estimator: str | Estimator | None = None,
     metric: MetricChoice | None = None,
+    baseline: str | float | None = None,
     budget: int | None = None,
     precision: float | None = None,
     seed: int | None = None,
     device: str | torch.device = "auto",
     cluster: str | bool | None = None,
     allow_incomplete: bool = False,
+    class_axis: ClassAxis = None,
+    output: str | int | None = None,
+    buffers: Names = None,
+    output_layer: Names = None,
+    as_given: Names = None,
+    without_sites: Names = None,
 ) -> Result:
     """Each client's Shapley value in a recorded run, with a 95% interval.
 
-    `model` is the module that was trained; it is copied, never changed. `test` is a pair
-    (inputs, labels), a Dataset or a DataLoader. A simulated run brings both with it.
-    `budget` is the most distinct coalitions to use, and `precision` the most of a pot that
-    sampling noise may move. `policy` is a Policy or its file. What neither it nor a keyword
-    sets is game="replay", estimator="auto", metric="accuracy" and seed=0. `cluster` is the address of
-    a Ray cluster to score on, or True for the current one.
+    Args:
+        run: The run, or its folder. A simulated one brings its own model and test set.
+        model: The PyTorch module that was trained, which is copied and never changed. Or a function
+            `predict(weights, inputs)`, whose `weights` are NumPy arrays under the run's keys.
+        test: A pair (inputs, labels), a dict with labels, a Dataset or a DataLoader.
+        evaluate: In place of `model` and `test`, a function of such weights that returns a score, or
+            `{site: (score, rows)}`. It may have the attributes `higher_is_better` and `batch_size`.
+        policy: A Policy or its file. The other terms may not contradict it.
+        game: How a coalition's score is predicted. By default `auto`.
+        estimator: Which coalitions are scored. By default `auto`.
+        metric: A name, a function of outputs and labels, or a metric of scikit-learn or torchmetrics.
+            By default `accuracy`.
+        baseline: The score of the empty coalition: `auto` (the default), `initial`, `chance` or a number.
+        budget: The most distinct coalitions to use.
+        precision: The most of a pot that sampling noise may move.
+        seed: Fixes everything random. By default 0.
+        device: Where a module runs.
+        cluster: The address of a Ray cluster to score on, or True for the current one.
+        allow_incomplete: Value the intact rounds of a run whose recording failed.
+        class_axis: The outputs' axis of classes, where the shapes leave it open: 1, -1 or "none".
+        output: The key or position of the tensor to score, if the module returns several.
+        buffers: The run's keys that hold statistics and not parameters, if the guess is wrong.
+        output_layer: The keys of the last layer's weights and bias, if the guess is wrong.
+        as_given: The module's tensors that the run lacks on purpose. Here, as in the last two, a name
+            may be a prefix or hold a `*`.
+        without_sites: Sites whose scores from `evaluate` are left out.
+
+    Returns:
+        The values, their intervals and how they were made.
+
+    Example:
+        >>> import fedworth, numpy as np
+        >>> with fedworth.Recorder("run", {"w": np.zeros(2)}) as recorder:
+        ...     models = {"alice": {"w": np.array([2.0, 0.0])}, "bob": {"w": np.array([0.0, 1.0])}}
+        ...     recorder.add_round(models, {"alice": 1, "bob": 1}, {"w": np.array([1.0, 0.5])})
+        >>> fedworth.value("run", evaluate=lambda weights: weights["w"].sum()).values
+        {'alice': 1.25, 'bob': 0.25}
     """
     given = as_policy(policy)
     policy = given or Policy()
-    terms = _settled(
-        policy, game=game, estimator=estimator, metric=metric, budget=budget, precision=precision, seed=seed
+    asked = {"game": game, "estimator": estimator, "metric": metric, "baseline": baseline}
+    asked |= {"budget": budget, "precision": precision, "seed": seed}
+    terms = settled_terms(policy, asked, metric_name(evaluate or metric), evaluate is not None)
+    if terms.metric is not None and not evaluate:
+        find_metric(terms.metric)  # a slip shows before the run is read
+    options = ModelOptions.of(
+        class_axis=class_axis,
+        output=output,
+        buffers=buffers,
+        output_layer=output_layer,
+        as_given=as_given,
+        without_sites=without_sites,
     )
-    game_type, metric_type = choose("game", terms.pop("game"), GAMES), find_metric(terms.pop("metric"))
     run = run if isinstance(run, Run) else Run(run)
     if not allow_incomplete:
         run.check_complete()
@@ -70,57 +123,63 @@ def value(
             f"The run {run.path} has no rounds with any client in them, so there is nothing to value."
         )
     members = payees(run.clients, policy)
-    plan = Plan(len(set(members.values())), **terms)
+    plan = Plan(len(set(members.values())), terms.estimator, terms.budget, terms.seed, terms.precision)
     if warning := policy.departure_from(run.policy):
         logging.getLogger("fedworth").warning(warning)
 
-    model, test = with_simulation(run, model, test)
-    played = make_game(run, model, test, game_type, metric_type, plan.seed, device)
-    test_sha256 = hash_rows(played.scorer.test)
-    if policy.test_set not in (None, test_sha256):
-        raise FedworthError(
-            f"This is not the policy's test set: its hash is {test_sha256}, and the policy names "
-            f"{policy.test_set}. Use the agreed rows, in the agreed order."
-        )
+    inputs = ScoringInputs(model, test, evaluate, terms.metric, plan.seed, device, options)
+    played = make_game(run, inputs, terms.game, terms.baseline, policy.test_set)
     result = plan.solve(Rostered(played, members) if policy.roster else played, cluster)
-    return result.model_copy(
+    result = result.model_copy(
         update={
             "library": version("fedworth"),
-            "revision": played.revision,
-            "test_sha256": test_sha256,
+            "options": options,
             "policy": given,
             "agreed_policy": run.policy,
             "rounds": len(run.rounds),
             "attendance": attendance(run, members),
-            "signs": warning_signs(played.history),
             "notes": (*_notes(run, policy), *result.notes),
         }
     )
+    result = with_scores_alone(result, played, members)
+    return with_method_margins(result).model_copy(update={"signs": signs(played, result, members)})
 
 
 @full_precision()
 def make_game(
-    run: Run, model: Any, test: Any, game_type: Any, metric: Any, seed: int = 0, device: Any = "auto"
-) -> Any:
-    network = Network(model, run.initial(), device)
-    rows = TestSet(test, network.dtype, network.device, seed)
-    parameters, buffers = network.parameters_and_buffers(run.changed_keys())
-    head = {key: 0 for key in output_layer(network, rows.batches[0].first(4)) if key in parameters}
-    history = History(run, TensorRoles(parameters, buffers, network.dtype, head))
-    return game_type(history, choose_scorer(network, rows, metric, history.ends()))
+    run: Run,
+    inputs: ScoringInputs,
+    game: str | type[RecordedGame] = "auto",
+    baseline: str | float = "auto",
+    test_sha256: str | None = None,
+    plain: bool = False,
+) -> RecordedGame:
+    """`test_sha256` is the hash that the test set must have. With `plain`, models are scored one by one."""
+    kind = find_game(game, run) if isinstance(game, str) else game
+    setup = ScoringSetup(_completed(inputs, run), run.initial(), run.changed_keys())
+    found = setup.test.sha256() if setup.test else None
+    if test_sha256 not in (None, found):
+        raise FedworthError(
+            f"This is not the agreed test set: its hash is {found}, not {test_sha256}. Use the agreed rows, "
+            "in the agreed order."
+            if found
+            else "The agreed test set is named by a hash, and `evaluate` shows none. Give a model and that set."
+        )
+    history = History(run, setup.roles)
+    played = kind(history, setup.scorer(history.ends(), plain), baseline)
+    played.provenance = played.provenance.model_copy(update={"test_sha256": found})
+    played.make_spec = lambda: GameSpec(
+        partial(_rebuild, setup.portable(), kind, baseline),
+        (*sorted(run.path.glob("*.safetensors")), run.path / MANIFEST),
+        may_use_gpu=str(inputs.device) != "cpu" and isinstance(inputs.model or 0, torch.nn.Module | int),
+    )
+    return played
 
 
-def hash_rows(test: TestSet) -> str:
-    """A SHA-256 of the rows in their order, whatever their batches, precision and device."""
-    columns = [*zip(*test.batches, strict=True), [test.labels]]
-    whole = hashlib.sha256()
-    for parts in columns:
-        column = hashlib.sha256(f"{test.rows} x {parts[0].shape[1:].numel()}".encode())
-        for part in parts:
-            plain = part.detach().to("cpu", torch.float32 if part.is_floating_point() else torch.int64)
-            column.update(plain.contiguous().numpy().data)
-        whole.update(column.digest())
-    return whole.hexdigest()
+def _rebuild(
+    inputs: ScoringInputs, kind: type[RecordedGame], baseline: str | float, folder: Path, device: str
+) -> Game:
+    return make_game(Run(folder), replace(inputs, device=device), kind, baseline)
 
 
 def attendance(run: Run, members: dict[Client, Client]) -> tuple[Attendance, ...]:
@@ -136,26 +195,29 @@ def attendance(run: Run, members: dict[Client, Client]) -> tuple[Attendance, ...
     )
 
 
-def _settled(policy: Policy, **asked: Any) -> dict[str, Any]:
-    """Each term from the policy, or else from the caller. They may not disagree."""
-    terms = {}
-    for term, wish in asked.items():
-        agreed = getattr(policy, term)
-        if term == "metric" and ":" in (agreed or ""):
-            # Opening a policy never runs code, so the function itself comes from the caller.
-            if not callable(wish):
-                raise FedworthError(
-                    f"The policy's metric is a function. Pass it as `metric`, or with --metric {agreed}."
-                )
-            agreed, name = policy.metric_name, getattr(wish, "__name__", type(wish).__name__)
-        else:
-            name = "a function" if callable(wish) else wish.name if isinstance(wish, Estimator) else wish
-        if None not in (agreed, wish) and spelled_out(name) != spelled_out(agreed):
-            raise FedworthError(
-                f"The policy's {term} is {agreed}, not {name}. Leave the {term} out, or change the policy."
-            )
-        terms[term] = next((choice for choice in (wish, agreed) if choice is not None), _DEFAULTS.get(term))
-    return terms
+@full_precision()
+def with_scores_alone(result: Result, game: RecordedGame, members: dict[Client, Client]) -> Result:
+    """A payee of several ids never trained as one, so it takes their coalition's predicted score."""
+    if not game.solos:
+        return result
+    ids: dict[Client, list[int]] = {}
+    for place, client in enumerate(game.clients):
+        ids.setdefault(members[client], []).extend([place] * bool(game.weights[place]))
+    updated = []
+    for number, member in enumerate(result.members):
+        places, facts = ids[member.client], {}
+        if len(places) == 1 and game.solos.usable[places[0]]:
+            facts = {"alone": float(game.solos.scores[places[0], 0])}
+        elif places and game.solos.usable[places].all():
+            score = result.utilities.get(f"{1 << number:x}")
+            score = float(game(np.isin(np.arange(len(members)), places)[None])[0]) if score is None else score
+            facts = {"alone": score, "alone_is_estimate": True} if np.isfinite(score) else {}
+        updated.append(member.model_copy(update=facts))
+    return result.model_copy(update={"members": tuple(updated)})
+
+
+def signs(game: RecordedGame, result: Result, members: dict[Client, Client]) -> tuple[Any, ...]:
+    return warning_signs(game.history)
 
 
 def _notes(run: Run, policy: Policy) -> Iterator[str]:
@@ -170,23 +232,30 @@ def _notes(run: Run, policy: Policy) -> Iterator[str]:
         yield f"The roster lists ids that are not in the run, and earn nothing: {', '.join(absent)}."
 
 
-def with_simulation(run: Run, model: nn.Module | None, test: Any) -> tuple[nn.Module, Any]:
+def _completed(inputs: ScoringInputs, run: Run) -> ScoringInputs:
     """Fill in what the caller left out from what a simulated run carries."""
-    if simulation := run.simulation():
-        settings = simulation.settings
-        if len(run.rounds) < settings["rounds"]:
-            raise FedworthError(
-                f"The simulation {run.path} stopped after {len(run.rounds)} of {settings['rounds']} rounds. "
-                "Resume it first."
-            )
-        test = (simulation.inputs, simulation.labels) if test is None else test
-        if model is None and "model" in settings:
-            build = choose("built-in model", settings["model"], ARCHITECTURES)
-            with torch.random.fork_rng(devices=[]):
-                model = build(simulation.inputs.shape[1:], settings["classes"])
-    if model is None or test is None:
-        missing = " and ".join(
-            name for name, given in [("model", model), ("test set", test)] if given is None
+    model, test, simulation = inputs.model, inputs.test, run.simulation()
+    if simulation and len(run.rounds) < simulation.settings["rounds"]:
+        raise FedworthError(
+            f"The simulation {run.path} stopped after {len(run.rounds)} of {simulation.settings['rounds']} "
+            "rounds. Resume it first."
         )
-        raise FedworthError(f"Valuing {run.path} needs your {missing}, which the run does not hold.")
-    return model, test
+    if inputs.evaluate is not None:
+        if model is not None or test is not None or not callable(inputs.evaluate):
+            raise FedworthError(
+                "`evaluate` is a function that takes the place of both the model and the test set."
+            )
+        return inputs
+    if simulation:
+        test = (simulation.inputs, simulation.labels) if test is None else test
+        if model is None and "model" in simulation.settings:
+            build = choose("built-in model", simulation.settings["model"], ARCHITECTURES)
+            with torch.random.fork_rng(devices=[]):
+                model = build(simulation.inputs.shape[1:], simulation.settings["classes"])
+    if missing := " and ".join(
+        name for name, given in [("model", model), ("test set", test)] if given is None
+    ):
+        raise FedworthError(
+            f"Valuing {run.path} needs your {missing}, which the run does not hold, or else `evaluate`."
+        )
+    return replace(inputs, model=model, test=test)

@@ -55,11 +55,8 @@ def policy(
 
 
 def _hash(test: str, label: str | None, seed: int) -> str:
-    import torch
-
     from fedworth.run.manifest import MANIFEST
-    from fedworth.scoring import TestSet
-    from fedworth.valuation import hash_rows
+    from fedworth.scoring.test_set import TestSet
 
     if not Path(test, MANIFEST).is_file():
         rows = load_test_set(test, label)
@@ -67,4 +64,4 @@ def _hash(test: str, label: str | None, seed: int) -> str:
         rows = simulation.inputs, simulation.labels
     else:
         raise FedworthError(f"The run {test} holds no test set: only a simulated one does.")
-    return hash_rows(TestSet(rows, torch.float32, torch.device("cpu"), seed))
+    return TestSet(rows, seed, next_token=True).sha256()

@@ -6,6 +6,7 @@ from fedworth.cli.output import print_table, say
 from fedworth.payouts import Payout
 from fedworth.report import words
 from fedworth.results import Result
+from fedworth.results.parts import figure_format
 
 
 def show_result(result: Result) -> None:
@@ -16,7 +17,7 @@ def show_result(result: Result) -> None:
         f"Game {result.game}, estimator {result.estimator}: {result.evaluations:,} coalitions{permutations}, "
         f"{result.evaluator} evaluator on {result.device}.",
     )
-    sampled, figure = any(member.sampling for member in result.members), words.figure_format(result)
+    sampled, figure = any(member.sampling for member in result.members), figure_format(result.members)
     width = max(len(figure(member.interval[1])) for member in result.members)
     print_table(
         ["Client", "Value", "95% interval", *["± sampling", "± test set"] * sampled, "Share"],
@@ -60,7 +61,7 @@ def result_document(result: Result) -> dict[str, Any]:
 
 
 def show_payout(payout: Payout, result: Result) -> None:
-    values, figure, currency = result.values, words.figure_format(result), payout.policy.currency
+    values, figure, currency = result.values, figure_format(result.members), payout.policy.currency
     ranges = {member: list(map(words.money, ends)) for member, ends in payout.ranges.items()}
     width = max((len(high) for _, high in ranges.values()), default=0)
     rows = [

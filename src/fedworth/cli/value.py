@@ -1,3 +1,5 @@
+import sys
+from contextlib import redirect_stdout
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -11,8 +13,13 @@ from fedworth.errors import FedworthError, choose
 if TYPE_CHECKING:
     from fedworth.estimators import Estimator
 
-_METRICS = "accuracy, balanced-accuracy, macro-f1, auroc, log-loss, r2, squared-error, or file.py:function."
-Model = Annotated[str | None, Option(help="package.module:factory or file.py:factory.")]
+_METRICS = (
+    "accuracy, balanced-accuracy, macro-f1, auroc, average-precision, log-loss, perplexity, brier, dice, iou, "
+    "r2, squared-error, absolute-error, c-index, or a function such as sklearn.metrics:matthews_corrcoef."
+)
+Model = Annotated[str | None, Option(help="package.module:factory or file.py:factory of a PyTorch module.")]
+Predict = Annotated[str | None, Option(help="In place of --model: file.py:function of weights and inputs.")]
+Evaluate = Annotated[str | None, Option(help="In place of --model and --test: file.py:function of weights.")]
 Test = Annotated[
     str | None, Option(help="A data file, or a factory of (inputs, labels), a Dataset or a DataLoader.")
 ]
@@ -22,14 +29,20 @@ Label = Annotated[str | None, Option(help="The column or array of labels in the 
 def value(
     run: RunFolder,
     model: Model = None,
+    predict: Predict = None,
     test: Test = None,
     label: Label = None,
+    evaluate: Evaluate = None,
     policy: Annotated[Path | None, Option(help="The agreed policy, a TOML file.")] = None,
-    game: Annotated[str | None, Option(help="replay, or, mr or gtg.  [default: replay]")] = None,
+    game: Annotated[str | None, Option(help="auto, replay, blend, or, mr or gtg.  [default: auto]")] = None,
     estimator: Annotated[
         str | None, Option(help="auto, exact, surrogate, tmc, adjusted-tmc, group-testing or leave-one-out.")
     ] = None,
     metric: Annotated[str | None, Option(help=f"{_METRICS}  [default: accuracy]")] = None,
+    baseline: Annotated[
+        str | None,
+        Option(help="What the gain counts from: auto, initial, chance or a score.  [default: auto]"),
+    ] = None,
     budget: Annotated[int | None, Option(help="The most coalitions to use.")] = None,
     precision: Annotated[
         float | None, Option(help="The most of a pot that sampling may move.  [default: 0.01]")
@@ -43,6 +56,16 @@ def value(
     allow_incomplete: Annotated[
         bool, Option("--allow-incomplete", help="Value the intact rounds of a run whose recording failed.")
     ] = False,
+    class_axis: Annotated[str | None, Option(help="The outputs' axis of classes: 1, -1 or none.")] = None,
+    output: Annotated[str | None, Option(help="The key or position of the model's output to score.")] = None,
+    buffers: Annotated[
+        list[str] | None, Option(help="Keys that hold statistics. Repeat it, or use *.")
+    ] = None,
+    output_layer: Annotated[list[str] | None, Option(help="The last layer's keys, or their prefix.")] = None,
+    as_given: Annotated[list[str] | None, Option(help="Tensors that the run lacks on purpose.")] = None,
+    without_site: Annotated[
+        list[str] | None, Option(help="Leave out this site's scores from --evaluate.")
+    ] = None,
     out: Annotated[Path | None, Option(help="Save the result in this JSON file, for `pay`.")] = None,
     overwrite: Overwrite = False,
     json: Json = False,
@@ -61,19 +84,27 @@ def value(
     method: str | Estimator | None = estimator
     if tolerance is not None:
         method = _with_tolerance(estimator or (terms and terms.estimator) or "auto", tolerance)
-    with fedworth.show_progress():
+    # What a model prints must not end up in our JSON.
+    with fedworth.show_progress(), redirect_stdout(sys.stderr):
         result = fedworth.value(
             run,
-            **load_inputs(model, test, label, metric),
+            **load_inputs(model, predict, test, label, evaluate, metric),
             policy=terms,
             game=game,
             estimator=method,
+            baseline=baseline,
             budget=budget,
             precision=precision,
             seed=seed,
             device=device,
             cluster=cluster,
             allow_incomplete=allow_incomplete,
+            class_axis=class_axis,  # type: ignore[arg-type]
+            output=output,
+            buffers=buffers,
+            output_layer=output_layer,
+            as_given=as_given,
+            without_sites=without_site,
         )
     # Shown first, so that a failure to save loses nothing.
     if json:
@@ -86,12 +117,22 @@ def value(
             say(f"Saved {out}.")
 
 
-def load_inputs(model: str | None, test: str | None, label: str | None, metric: str | None) -> dict[str, Any]:
+def load_inputs(
+    model: str | None,
+    predict: str | None,
+    test: str | None,
+    label: str | None,
+    evaluate: str | None,
+    metric: str | None,
+) -> dict[str, Any]:
     """The model, test set and metric named on the command line, as keywords."""
     if label is not None and not test:
         raise FedworthError("--label needs a test set in a file. Give one with --test.")
+    if sum(given is not None for given in (model, predict, evaluate)) > 1:
+        raise FedworthError("Give only one of --model, --predict and --evaluate.")
     return {
-        "model": factory(model)() if model else None,
+        "model": factory(model)() if model else function(predict) if predict else None,
+        "evaluate": function(evaluate) if evaluate else None,
         "test": load_test_set(test, label) if test else None,
         "metric": function(metric) if metric and ":" in metric else metric,
     }

@@ -1,3 +1,5 @@
+import sys
+from contextlib import redirect_stdout
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -6,7 +8,7 @@ from typer import Argument, Option
 import fedworth
 from fedworth.cli.options import Device, Json
 from fedworth.cli.pay import ResultFile, load_result
-from fedworth.cli.value import Label, Model, Test, load_inputs
+from fedworth.cli.value import Evaluate, Label, Model, Predict, Test, load_inputs
 
 if TYPE_CHECKING:
     from fedworth.results import Result
@@ -22,8 +24,10 @@ def verify(
     policy: Annotated[Path | None, Option(help="The policy of the payout, if not the result's own.")] = None,
     run: Annotated[Path | None, Option(help="The run's folder, to score every coalition again.")] = None,
     model: Model = None,
+    predict: Predict = None,
     test: Test = None,
     label: Label = None,
+    evaluate: Evaluate = None,
     metric: Annotated[str | None, Option(help="file.py:function, if the result used one.")] = None,
     device: Device = "auto",
     json: Json = False,
@@ -36,8 +40,8 @@ def verify(
     from fedworth.cli.tables import payout_document, show_payout, warn
 
     loaded = load_result(result)
-    with fedworth.show_progress():
-        inputs = load_inputs(model, test, label, metric)
+    with fedworth.show_progress(), redirect_stdout(sys.stderr):
+        inputs = load_inputs(model, predict, test, label, evaluate, metric)
         found = fedworth.verify(
             loaded, statements or (), pot=pot, policy=policy, run=run, device=device, **inputs
         )
@@ -48,7 +52,7 @@ def verify(
         show_payout(found.payout, loaded)
     else:
         warn(found.policy_warning)
-    say(f"Result {found.result_sha256}", *_findings(found, loaded))
+    say(f"Result {found.result_sha256}", *found.notes, *_findings(found, loaded))
 
 
 def _findings(found: "Verification", result: "Result") -> list[str]:

@@ -15,7 +15,7 @@ import numpy as np
 from fedworth.errors import FedworthError, refusing
 from fedworth.estimators.game import Coalitions, Floats, Game
 
-Scorer = Callable[[Sequence[Coalitions]], Iterator[Floats]]
+ScoreBatches = Callable[[Sequence[Coalitions]], Iterator[Floats]]
 _RETRIES = 10  # of a task whose worker died
 _PARTS_PER_WORKER = 3  # so that none waits long for the slowest
 
@@ -25,7 +25,7 @@ _folders = ExitStack()
 
 
 @contextmanager
-def on_cluster(game: Game, cluster: str | bool) -> Iterator[Scorer]:
+def on_cluster(game: Game, cluster: str | bool) -> Iterator[ScoreBatches]:
     """Score batches on the cluster at that address, or with True on the one that Ray is connected to.
 
     A cluster with GPUs scores on those, unless the game asks for the CPU.

@@ -54,10 +54,12 @@ class DiskCache:
 
     def add(self, scores: dict[bytes, Floats]) -> None:
         self._unsaved |= scores
-        if time.monotonic() - self._saved_at < PATIENCE:
-            return
+        if time.monotonic() - self._saved_at >= PATIENCE:
+            self.save()
+
+    def save(self) -> None:
         with self._tolerating_failure():
-            if self._path:
+            if self._unsaved and self._path:
                 self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
                 self._in_use = True
                 with closing(sqlite3.connect(self._path)) as database, database:

@@ -40,6 +40,8 @@ class Game(ABC):
     classes: tuple[int, ...] = ()
     sites: tuple[str, ...] = ()
     rounds: tuple[int, ...] = ()
+    make_spec: Callable[[], GameSpec] | None = None  # for a game that cannot simply be pickled
+    tolerates_non_finite = False  # if so, such a coalition takes the lowest finite score
     NOT_FINITE = "the function returned NaN or infinity"  # the cause to name for such a utility
 
     @abstractmethod
@@ -55,7 +57,7 @@ class Game(ABC):
         return None
 
     def spec(self) -> GameSpec:
-        return GameSpec(lambda folder, device: self)
+        return self.make_spec() if self.make_spec else GameSpec(lambda folder, device: self)
 
     def __call__(self, coalitions: Coalitions) -> Floats:
         return self.scores(np.asarray(coalitions, bool))[:, 0]

@@ -15,7 +15,7 @@ from fedworth.estimators.game import Floats, FunctionGame, Game, Utility
 from fedworth.estimators.group_testing import GroupTesting
 from fedworth.estimators.permutations import AdjustedTmc, Tmc
 from fedworth.estimators.surrogate import Surrogate
-from fedworth.estimators.utility_cache import UtilityCache
+from fedworth.estimators.utility_cache import UtilityCache, coalition_name
 from fedworth.results import Estimate, Member, Result
 
 ESTIMATORS: dict[str, Estimator] = {
@@ -93,7 +93,11 @@ class Plan:
         estimator, random = self._estimator or self._automatic(game), Random(np.random.MT19937(self.seed))
         with on_cluster(game, cluster) if cluster else nullcontext() as scorer:
             cache = UtilityCache(game, scorer)
-            found = estimator.estimate(cache, random, self.budget, self.precision)
+            try:
+                found = estimator.estimate(cache, random, self.budget, self.precision)
+            except BaseException:
+                cache.disk.save()
+                raise
         cache.disk.discard()
         return self.report(game, estimator, cache, found)
 
@@ -117,6 +121,7 @@ class Plan:
             everyone=cache.everyone[0],
             members=_members(game, found, margins, gained),
             utilities=cache.utilities(),
+            non_finite=tuple(map(coalition_name, cache.non_finite)),
         )
 
     def _automatic(self, game: Game) -> Estimator:
@@ -133,8 +138,8 @@ class Plan:
 
 
 def _members(game: Game, found: ShapleyEstimate, margins: Floats, gained: bool) -> tuple[Member, ...]:
-    whole, folds, by_class, by_round = np.split(
-        found.values, np.cumsum([1, game.folds, len(game.classes)]), axis=1
+    whole, folds, by_class, by_site, by_round = np.split(
+        found.values, np.cumsum([1, game.folds, len(game.classes), len(game.sites)]), axis=1
     )
     values, total = whole[:, 0], whole.sum()
     test_margins = _jackknife(folds)
@@ -154,6 +159,7 @@ def _members(game: Game, found: ShapleyEstimate, margins: Floats, gained: bool) 
             test_set=test_margins[i],
             share=shares[i],
             by_class=dict(zip(game.classes, by_class[i], strict=True)),
+            by_site=dict(zip(game.sites, by_site[i], strict=True)),
             by_round=dict(zip(game.rounds, by_round[i], strict=True)),
         )
         for i, client in enumerate(game.clients)

@@ -1,4 +1,4 @@
-"""The record of every coalition scored."""
+"""The utility of every coalition scored so far."""
 
 from functools import partial
 
@@ -6,7 +6,7 @@ import numpy as np
 
 from fedworth import progress
 from fedworth.errors import FedworthError
-from fedworth.estimators.cluster import Scorer
+from fedworth.estimators.cluster import ScoreBatches
 from fedworth.estimators.disk_cache import DiskCache
 from fedworth.estimators.game import Coalitions, Floats, Game
 
@@ -14,13 +14,14 @@ from fedworth.estimators.game import Coalitions, Floats, Game
 class UtilityCache:
     """Stands between an estimator and a game, so that no coalition is scored twice."""
 
-    def __init__(self, game: Game, scorer: Scorer | None = None) -> None:
+    def __init__(self, game: Game, scorer: ScoreBatches | None = None) -> None:
         self.n, self.bulk, self._game = len(game.clients), game.bulk, game
         self._scorer = scorer or partial(map, game.scores)
         # On their own, the two ends go through no approximation that a batch might get.
         ends = np.array([[False] * self.n, [True] * self.n])
         self.nobody, self.everyone = scores = self._checked(ends, game.scores(ends))
         self._scores = dict(zip(coalition_keys(ends), scores, strict=True))
+        self.non_finite: list[bytes] = []  # the coalitions that took the lowest finite score
         self.disk = DiskCache(game, scores)
         self._spare = self.disk.restore()  # scored, but not yet asked for
 
@@ -36,10 +37,17 @@ class UtilityCache:
         return {key for key in coalition_keys(coalitions) if key not in self._scores}
 
     def __call__(self, coalitions: Coalitions) -> Floats:
-        self._score(coalitions, check=True)
+        self._score(coalitions, check=not self._game.tolerates_non_finite)
         keys = coalition_keys(coalitions)
         self._scores |= {key: self._spare.pop(key) for key in keys if key in self._spare}
-        return self._checked(coalitions, np.array([self._scores[key] for key in keys]))
+        scores = np.array([self._scores[key] for key in keys])
+        broken = np.flatnonzero(~np.isfinite(scores).all(axis=1))
+        if len(broken) and self._game.tolerates_non_finite:
+            finite = (row for row in self._scores.values() if np.isfinite(row).all())
+            scores[broken] = lowest = min(finite, key=lambda row: row[0])
+            self.non_finite += dict.fromkeys(keys[row] for row in broken)
+            self._scores |= {keys[row]: lowest for row in broken}
+        return self._checked(coalitions, scores)
 
     def expect(self, coalitions: Coalitions) -> None:
         """Score these now, together. Only those that are then asked for enter the result, or can fail it."""

@@ -19,9 +19,8 @@ class MultiRound(RecordedGame):
     def prepare(self) -> list[str]:
         self._matrices: dict[int, UpdateMatrix] = {}
         everyone = torch.ones(1, len(self.clients), dtype=torch.bool)
-        nobody = ModelBatch(self.matrix, self.history.initial(1), self.history.buffers(~everyone))
         after = [self._round_scores(round_, everyone) for round_ in range(len(self.history.rounds))]
-        self._before = torch.cat([self.scorer.scores(nobody), *after])
+        self._before = torch.cat([self.initial[None], *after])
         self._counted = (self._before[:, 0].diff().abs() > self.least_change).nonzero().flatten().tolist()
         self.rounds = tuple(self.history.rounds[round_].number for round_ in self._counted)
         self.models_per_coalition = max(1, len(self.rounds))
@@ -31,6 +30,9 @@ class MultiRound(RecordedGame):
         return [f"Rounds that moved the score by {self.least_change:g} or less do not count: {skipped} here."]
 
     def utilities(self, coalitions: Tensor) -> Tensor:
+        return self.predict(coalitions)  # everyone's too, which is split by round
+
+    def predict(self, coalitions: Tensor) -> Tensor:
         total, by_round = self._before[:1].repeat(len(coalitions), 1), []
         for gains in self._gains(coalitions):
             total += gains

@@ -30,7 +30,7 @@ class OneRound(RecordedGame):
             self._rounds = [first.alone()]
         return []
 
-    def utilities(self, coalitions: Tensor) -> Tensor:
+    def predict(self, coalitions: Tensor) -> Tensor:
         if self.servers:
             ends = self.servers.walk(coalitions, self.servers.recorded_mean)
             return self.scorer.scores(self.displaced(ends, self.history.buffers(coalitions)))

@@ -1,12 +1,17 @@
-"""What all games over a run's updates share."""
+"""What all games over a recorded run share."""
 
 from abc import abstractmethod
 from dataclasses import replace
+from functools import cached_property
 
+import torch
 from torch import Tensor
 
+from fedworth.errors import FedworthError
 from fedworth.games.model_game import ModelGame, Scorer
 from fedworth.games.server_replay import ServerReplay
+from fedworth.games.solo import SoloRuns
+from fedworth.run import Run
 from fedworth.updates import History, ModelBatch
 
 _COEFFICIENTS = 2**23  # held at once
@@ -15,28 +20,61 @@ _BULK = 1024  # enough models to spread the work that a scorer shares between th
 
 
 class RecordedGame(ModelGame):
-    """A game that builds each coalition's model from the recorded updates."""
+    """Everyone together is the run's own final model. A game says what the other coalitions would have had."""
 
+    tolerates_non_finite = True
     models_per_coalition = 1
 
-    def __init__(self, history: History, scorer: Scorer) -> None:
+    def __init__(self, history: History, scorer: Scorer, baseline: str | float) -> None:
         run = history.run
-        super().__init__(scorer, run.fingerprint)
+        self.check(run)
+        weights = [sum(own.values()) for own in run.weights_by_client().values()]
+        super().__init__(scorer, run.fingerprint, baseline, torch.tensor(weights, dtype=torch.float64))
         self.history, self.clients, self.matrix = history, history.clients, history.matrix
-        self.divisible, self.reads_files = not scorer.shares_work, history.reads_files
-        self.servers = None if run.server.is_plain else ServerReplay(run, history.rounds, self.matrix)
+        self.everyone = scorer.ends[1]
+        self.divisible, self.reads_files = not scorer.shares_work, history.reads_files or bool(run.solos)
         notes = (*self.prepare(), *self.provenance.notes)
         self.provenance = self.provenance.model_copy(update={"run": run.fingerprint, "notes": notes})
         self.cost = scorer.cost() * self.models_per_coalition
-        numbers = self.matrix.parameters if self.servers else self.matrix.rows
+        numbers = self.matrix.rows if run.server.is_plain else self.matrix.parameters
         # A batch is what an interruption can lose.
         affordable = min(_COEFFICIENTS // max(1, numbers), int(_BATCH_COST / max(1, self.cost)))
         self.batch = min(scorer.batch, max(12, affordable))
-        self.bulk = 1 if self.divisible or self.servers else min(self.batch, _BULK)
+        self.bulk = 1 if self.divisible or not run.server.is_plain else min(self.batch, _BULK)
+
+    @classmethod
+    def check(cls, run: Run) -> None:
+        """Refuse a run that lacks what the game needs."""
+        if reason := run.why_not_replayable:
+            cure = "Use the game blend." if run.solos else "It can be valued from solo runs, but holds none."
+            raise FedworthError(
+                f"The run {run.path} cannot be replayed: {reason}. {cure}"
+                + " Add them with Recorder.add_solo." * (not run.solos)
+            )
 
     @abstractmethod
     def prepare(self) -> list[str]:
         """Do the work that all coalitions share. Return what the reader of a result should know."""
+
+    @abstractmethod
+    def predict(self, coalitions: Tensor) -> Tensor:
+        """The scores of coalitions that are neither nobody nor everyone."""
+
+    def utilities(self, coalitions: Tensor) -> Tensor:
+        scores = self.everyone.repeat(len(coalitions), 1)
+        if (partial := ~coalitions[:, self.weights > 0].all(1)).any():
+            scores[partial] = self.predict(coalitions[partial])
+        return scores
+
+    @cached_property
+    def solos(self) -> SoloRuns | None:
+        solos = SoloRuns(self.history, self, self.weights)
+        return solos if solos.measured.any() else None
+
+    @cached_property
+    def servers(self) -> ServerReplay | None:
+        run = self.history.run
+        return None if run.server.is_plain else ServerReplay(run, self.history.rounds, self.matrix)
 
     def displaced(self, displacements: Tensor, buffers: ModelBatch | None) -> ModelBatch:
         """The models at the initial one plus each row of `displacements`, [models, parameters]."""

@@ -22,6 +22,7 @@ _INHERITED = (
     "sites",
     "rounds",
     "NOT_FINITE",
+    "tolerates_non_finite",
 )
 
 

@@ -142,7 +142,5 @@ def _margins(result: Result) -> dict[Client, Fraction]:
     """Half of each share's interval, in units of value. What moves all values alike moves no money."""
     total = math.fsum(result.values.values())
     return {
-        member.client: Fraction(total * math.hypot(share.sampling, share.test_set))
-        for member in result.members
-        if (share := member.share)
+        member.client: Fraction(total * share.margin) for member in result.members if (share := member.share)
     }

@@ -5,9 +5,10 @@ _STARTER = """\
 # `fedworth policy FILE --check` prints its hash, which the recorder can store in the run.
 
 # How members are valued. A term that is left out is the operator's choice.
-game = "replay"       # replay, or, mr or gtg
+game = "auto"         # replay where the run allows it, and blend otherwise
 estimator = "auto"    # exact where that is cheap, and sampled otherwise
-metric = "accuracy"   # or balanced-accuracy, macro-f1, auroc, log-loss, r2, squared-error
+metric = "accuracy"   # or auroc, log-loss, dice, r2 and others: see `fedworth value --help`
+baseline = "auto"     # the gain counts from the better of the initial model and a constant guess
 seed = 0
 {test_set}
 

@@ -2,9 +2,11 @@
 
 import hashlib
 import json
+import math
 import re
 import tomllib
 from collections.abc import Mapping
+from contextlib import suppress
 from decimal import Decimal
 from difflib import get_close_matches
 from pathlib import Path
@@ -17,21 +19,33 @@ from fedworth.errors import FedworthError, as_typed, choose, refusing
 from fedworth.files import PathLike, Record
 from fedworth.policy.money import as_money, percent, to_units, usual_decimals
 
-VALUATION_TERMS = ("game", "estimator", "metric", "seed", "budget", "precision")
+VALUATION_TERMS = ("game", "estimator", "metric", "baseline", "seed", "budget", "precision")
 # Listed here so that a slip shows when the policy is agreed, and not after training.
 CHOICES = {
-    "game": "replay or mr gtg",
+    "game": "auto replay blend or mr gtg",
     "estimator": "auto exact surrogate tmc adjusted-tmc group-testing leave-one-out",
-    "metric": "accuracy balanced-accuracy macro-f1 auroc log-loss r2 squared-error",
+    "metric": "accuracy balanced-accuracy macro-f1 auroc average-precision log-loss perplexity brier dice iou "
+    "r2 squared-error absolute-error c-index",
     "negative": "zero shift refuse",
     "no_training": "refuse exclude pay",
 }
 _ALSO_CALLED = {"f1": "macro-f1", "auc": "auroc", "roc-auc": "auroc", "mse": "squared-error"}
+_ALSO_CALLED |= {"mae": "absolute-error", "jaccard": "iou", "auprc": "average-precision"}
 _MOST_BYTES = 10**7
 
 
 def spelled_out(choice: object) -> str:
     return _ALSO_CALLED.get(as_typed(choice), as_typed(choice))
+
+
+def as_baseline(given: object) -> str | float:
+    """A name, or a score in the metric's own units."""
+    with suppress(TypeError, ValueError):
+        if not isinstance(given, bool) and math.isfinite(number := float(given)):  # type: ignore[arg-type]
+            return number
+    if as_typed(given) not in ("auto", "initial", "chance"):
+        raise FedworthError(f"The baseline must be auto, initial, chance or a number, not {given!r}.")
+    return as_typed(given)
 
 
 class Policy(Record):
@@ -40,6 +54,7 @@ class Policy(Record):
     game: str | None = None
     estimator: str | None = None
     metric: str | None = None
+    baseline: str | float | None = None
     seed: Annotated[StrictInt, Field(ge=0)] | None = None
     budget: Annotated[StrictInt, Field(ge=1)] | None = None
     precision: Annotated[float, Field(gt=0, lt=1)] | None = None
@@ -159,6 +174,8 @@ def _tidy(term: str, value: Any) -> Any:
             if term == "metric" and ":" in text
             else _one_of(f"`{term}`", spelled_out(value), CHOICES[term])
         )
+    if term == "baseline":
+        return as_baseline(value)
     if term in ("equal_part", "floor", "cap"):
         return _limit(term, value)
     if term in ("roster", "rulings"):

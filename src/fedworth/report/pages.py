@@ -14,6 +14,7 @@ from fedworth.payouts import Payout, pay
 from fedworth.policy import Policy
 from fedworth.report import statements, words
 from fedworth.results import Member, Result
+from fedworth.results.parts import figure_format
 from fedworth.text import legible
 
 _MOST_CLASSES = 20
@@ -33,7 +34,7 @@ def report_page(result: Result, payout: Payout | None = None) -> str:
     from fedworth.report import plots
 
     amounts = payout.amounts if payout else {}
-    pictures = {"values": plots.values, "sizes": plots.score_by_size}
+    pictures = {"values": Result.plot, "sizes": plots.score_by_size}
     pictures |= {"turnout": plots.turnout} if result.attendance else {}
     classes = _classes(result.members)
     policy = payout.policy if payout else result.policy
@@ -45,7 +46,7 @@ def report_page(result: Result, payout: Payout | None = None) -> str:
         policy_warning=payout.policy_warning if payout else result.policy_warning,
         members=sorted(result.members, key=lambda member: (-amounts.get(member.client, 0), -member.value)),
         signs=result.signs_by_member,
-        figure=words.figure_format(result),
+        figure=figure_format(result.members),
         widest=max([*amounts.values(), *(high for _, high in payout.ranges.values())]) if payout else None,
         comparisons=_comparisons(result, payout) if payout else [],
         plots={name: Markup(draw(result).svg()) for name, draw in pictures.items()},
@@ -66,14 +67,6 @@ def statement_page(payout: Payout, member: Client) -> str:
 def render_statement(member: Client, figures: dict[str, str], result: Result) -> str:
     return _template("statement.html").render(
         figures=figures, member=json.dumps(member), version=statements.VERSION, game=result.game
-    )
-
-
-def notebook(result: Result) -> str:
-    from fedworth.report import plots
-
-    return _template("notebook.html").render(
-        result=result, figure=words.figure_format(result), plot=Markup(plots.values(result).svg())
     )
 
 

@@ -10,6 +10,7 @@ from fedworth.errors import FedworthError, refusing
 from fedworth.payouts import Payout
 from fedworth.report import words
 from fedworth.results import Result
+from fedworth.results.parts import figure_format
 from fedworth.text import legible
 
 VERSION = 1  # goes up if any figure's name or wording changes
@@ -18,7 +19,7 @@ _MOST_BYTES = 10**7
 
 def statement_figures(result: Result, payout: Payout) -> dict[Client, dict[str, str]]:
     """For each member, all that its statement says, by name. None of it is another member's."""
-    figure, signs = words.figure_format(result), result.signs_by_member
+    figure, signs = figure_format(result.members), result.signs_by_member
     shared = {
         "currency": payout.policy.currency or "",
         "pot": words.money(payout.pot),

@@ -1,7 +1,5 @@
 """Figures and names as text. The terminal, the pages and `verify` share these."""
 
-import math
-from collections.abc import Callable
 from decimal import Decimal
 
 from fedworth.errors import FedworthError
@@ -19,13 +17,6 @@ SIGNS = {
 
 def money(amount: Decimal) -> str:
     return f"{amount:,f}"
-
-
-def figure_format(result: Result) -> Callable[[float], str]:
-    """Enough decimals for three digits of the largest value, whatever the metric's scale."""
-    largest = max(map(abs, result.values.values())) or 1
-    decimals = max(4 if largest < 1 else 0, 2 - math.floor(math.log10(largest)))
-    return lambda number: f"{number:z,.{decimals}f}"
 
 
 def progress(result: Result) -> str:

@@ -1,9 +1,8 @@
 """Shapley values, and how they were made."""
 
 import math
-from importlib import import_module
 from pathlib import Path
-from typing import TYPE_CHECKING, ClassVar, Self, cast
+from typing import TYPE_CHECKING, ClassVar, Self
 
 from pydantic import Field, model_validator
 
@@ -11,20 +10,22 @@ from fedworth.clients import Client
 from fedworth.errors import FedworthError, refusing
 from fedworth.files import Document, PathLike, check_writable, write_atomically
 from fedworth.policy import VALUATION_TERMS, Policy
-from fedworth.policy.terms import CHOICES, content_hash
+from fedworth.policy.terms import content_hash
+from fedworth.results.options import ModelOptions
 from fedworth.results.parts import Attendance, Member, Provenance
 from fedworth.results.signs import Sign
 
 if TYPE_CHECKING:
-    from matplotlib.figure import Figure
     from pandas import DataFrame
+
+    from fedworth.results.figures import Plot
 
 
 class Result(Document, Provenance):
     """Shapley values with their intervals, and how they were made."""
 
     FORMAT: ClassVar[str] = "fedworth result"
-    VERSION: ClassVar[int] = 1
+    VERSION: ClassVar[int] = 2
 
     estimator: str
     settings: dict[str, int | float]  # the estimator's
@@ -40,8 +41,7 @@ class Result(Document, Provenance):
     members: tuple[Member, ...]
 
     library: str | None = None  # the release of fedworth
-    revision: int | None = None  # of the game's method
-    test_sha256: str | None = None
+    options: ModelOptions = ModelOptions()
     policy: Policy | None = None  # the one it was valued under
     agreed_policy: str | None = None  # the hash that the run holds
     rounds: int | None = None
@@ -50,6 +50,7 @@ class Result(Document, Provenance):
 
     # Each coalition scored, in hexadecimal: bit i, from the lowest, is member i.
     utilities: dict[str, float] = Field(repr=False)
+    non_finite: tuple[str, ...] = Field((), repr=False)  # those that took the lowest finite utility
 
     @model_validator(mode="after")
     def _names_each_client_once(self) -> Self:
@@ -100,6 +101,27 @@ class Result(Document, Provenance):
         return {member.client: member.by_round for member in self.members}
 
     @property
+    def by_site(self) -> dict[Client, dict[str, float]]:
+        """Each value split by the site whose test data shows it. Empty unless `evaluate` reports by site."""
+        return {member.client: member.by_site for member in self.members}
+
+    @property
+    def alone(self) -> dict[Client, float]:
+        """The utility that each member reached alone, for those with a solo run."""
+        return {member.client: member.alone for member in self.members if member.alone is not None}
+
+    @property
+    def gained(self) -> dict[Client, float]:
+        """What each of those gained by joining: everyone's utility, less its own alone."""
+        return {client: self.everyone - alone for client, alone in self.alone.items()}
+
+    @property
+    def has_built_in_metric(self) -> bool:
+        """Format version 1 does not say, but had only these."""
+        first = ("accuracy", "balanced-accuracy", "macro-f1", "auroc", "log-loss", "r2", "squared-error")
+        return self.metric in first if self.metric_built_in is None else self.metric_built_in
+
+    @property
     def progress(self) -> str:
         """How the metric moved, in words."""
         sign = 1 if self.higher_is_better else -1
@@ -133,6 +155,10 @@ class Result(Document, Provenance):
         used = {term: getattr(self, term) for term in VALUATION_TERMS} | {"test_set": self.test_sha256}
         if policy.estimator == "auto" and self.estimator in ("exact", "surrogate"):
             used["estimator"] = "auto"
+        if policy.game == "auto" and self.game in ("replay", "blend"):
+            used["game"] = "auto"
+        if self.baseline is None:
+            used["baseline"] = "initial"
         if policy.metric:
             wanted["metric"] = policy.metric_name
         conflicts = [
@@ -140,6 +166,11 @@ class Result(Document, Provenance):
             for term in wanted
             if wanted[term] not in (None, used[term])
         ]
+        is_own = not self.has_built_in_metric and self.evaluator != "evaluate"
+        if policy.metric and ":" not in policy.metric and is_own and not conflicts:
+            conflicts.append(
+                f"its metric is the built-in {policy.metric}, and the result's is another function"
+            )
         payees = {entry.client: entry.member for entry in self.attendance} or {c: c for c in self.values}
         conflicts += [
             f"its roster pays {policy.payee(client)!r} for {client!r}, and the result pays {member!r}"
@@ -159,7 +190,10 @@ class Result(Document, Provenance):
                 subject = "The clients gained nothing together"
             elif self.game == "gtg" and not self.members[0].by_round:
                 subject, hint = "No round moved the score enough for gtg to count it", " Use replay or mr."
-            elif self.metric not in CHOICES["metric"].split() and self.higher_is_better:
+            elif self.initial is not None and self.initial < self.everyone:
+                subject = "The run did not beat the baseline"
+                hint = ' To count from the initial model, which it did beat, use baseline="initial".'
+            elif not self.has_built_in_metric and self.higher_is_better:
                 hint = " If lower is better, give the function the attribute higher_is_better = False."
             raise FedworthError(
                 f"{subject}: {self.progress}. There are values, but no shares or payouts.{hint}"
@@ -177,13 +211,19 @@ class Result(Document, Provenance):
         rows = [(m.value, *m.interval, m.share.value if m.share else math.nan) for m in self.members]
         return DataFrame(rows, Index(list(self.values), name="member"), ["value", "low", "high", "share"])
 
-    # The report is built on this module, so it is looked up only when a notebook asks.
-    def plot(self) -> "Figure":
+    def plot(self) -> "Plot":
         """The values with their intervals."""
-        return cast("Figure", import_module("fedworth.report.plots").values(self))
+        from fedworth.results.figures import value_plot
+
+        return value_plot(self.members, self.metric)
 
     def _repr_html_(self) -> str:
-        return str(import_module("fedworth.report.pages").notebook(self))
+        from fedworth.results.notebook import notebook_html
+
+        summary = f"Estimator {self.estimator}, {self.evaluations:,} coalitions: {self.progress}."
+        return notebook_html(
+            self.members, self.metric, [summary, self.policy_warning], [*self.notes, *self.signs]
+        )
 
     def save(self, path: PathLike, *, overwrite: bool = False) -> None:
         with refusing(f"Cannot write {path}", OSError):

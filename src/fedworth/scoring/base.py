@@ -63,7 +63,9 @@ class OutputScorer:
         if self.survey.outputs is None:
             return self.scores(self.survey.models)
         kept = [outputs.clone() for outputs in self.survey.outputs]
-        return self._in_groups(2, 2, lambda group: self._blocks_of(slice(None), (each[group] for each in kept)))
+        return self._in_groups(
+            2, 2, lambda group: self._blocks_of(slice(None), (each[group] for each in kept))
+        )
 
     def cost(self) -> float:
         return self.model.cost(self.test.batches[0].first(2)) * self.test.rows
@@ -92,20 +94,25 @@ class OutputScorer:
 
     def chance(self) -> Tensor | None:
         """The scores of the best constant prediction, unless the metric is undefined for constants."""
-        layout, found = self.task.layout, []
+        layout, shapes, found = self.task.layout, self.task.shapes, []
         if not self.survey.understood:
             return None
-        extremes = self.spec.built_in and self.spec.per_channel and (layout.multi_label or not layout.one_item)
+        extremes = (
+            self.spec.built_in and self.spec.per_channel and (layout.multi_label or not layout.one_item)
+        )
         for constant in constant_outputs(self.task, extremes and layout.channels <= 256):
 
             def blocks(_: slice, constant: Tensor = constant) -> Iterator[Block]:
-                filled = (constant[:, None].repeat(1, s[0], 1, s[1:].numel() // layout.channels) for s in shapes)
+                filled = (
+                    constant[:, None].repeat(1, s[0], 1, s[1:].numel() // layout.channels) for s in shapes
+                )
                 return self._blocks_of(slice(None), map(layout.from_items, filled, shapes))
 
-            shapes = self.task.shapes
             with suppress(FedworthError):
                 found.append(self._in_groups(1, 1, blocks)[0])
-        return max((scores for scores in found if scores.isfinite().all()), key=lambda s: float(s[0]), default=None)
+        return max(
+            (scores for scores in found if scores.isfinite().all()), key=lambda s: float(s[0]), default=None
+        )
 
     def ensemble(self, models: Sequence[Callable[[], State]]) -> Callable[[Tensor], Tensor]:
         """A function from weights [ensembles, models] to the scores of those means of the models' outputs.
@@ -143,7 +150,9 @@ class OutputScorer:
                     outputs = task.layout.from_items(mixed, task.shapes[number])
                     yield from self._batch_blocks(slice(start, start + size), number, outputs)
 
-        return lambda weights: self._in_groups(len(weights), len(weights), lambda group: blocks(weights[group]))
+        return lambda weights: self._in_groups(
+            len(weights), len(weights), lambda group: blocks(weights[group])
+        )
 
     def _outputs(self, number: int) -> Tensor:
         return self.task.layout.aligned(self.model(self.test.batches[number])).to(self.task.dtype)
@@ -166,11 +175,15 @@ class OutputScorer:
             rows = torch.arange(batch.rows.start, batch.rows.stop)
             yield Block(models, outputs, Targets(self.task.layout.aligned_labels(batch), rows, batch.start))
         else:
-            yield from (Block(models, *pair) for pair in self.task.chunks(number, self.task.layout.by_item(outputs)))
+            yield from (
+                Block(models, *pair) for pair in self.task.chunks(number, self.task.layout.by_item(outputs))
+            )
 
     def _in_groups(self, count: int, at_once: int, blocks: Callable[[slice], Iterator[Block]]) -> Tensor:
         """Score `count` models in groups of equal size, few enough that their states fit."""
-        at_once = min(at_once, _STATE_NUMBERS // math.prod(self.metric.state_shape) // (1 + 3 * bool(self.classes)))
+        at_once = min(
+            at_once, _STATE_NUMBERS // math.prod(self.metric.state_shape) // (1 + 3 * bool(self.classes))
+        )
         size = math.ceil(count / math.ceil(count / max(1, at_once)))
         groups = [slice(start, min(count, start + size)) for start in range(0, count, size)]
         return torch.cat([self._scores(group.stop - group.start, blocks(group)) for group in groups])
@@ -193,5 +206,7 @@ class OutputScorer:
         if len(intact := (~broken).nonzero().flatten().tolist()) == count:
             scores[:] = metric.compute(state).cpu()
         elif intact:
-            scores[intact] = metric.compute(state[intact] if torch.is_tensor(state) else [state[i] for i in intact]).cpu()
+            scores[intact] = metric.compute(
+                state[intact] if torch.is_tensor(state) else [state[i] for i in intact]
+            ).cpu()
         return scores if self.spec.higher_is_better else -scores

@@ -35,7 +35,12 @@ def find_layout(
     if stated not in (None, 1, -1, "none"):
         raise FedworthError(f"class_axis must be 1, -1 or 'none', not {stated!r}.")
 
-    if needs.classifier and not outputs.is_floating_point() and (most := _largest(test)) > 1 and ours == theirs:
+    if (
+        needs.classifier
+        and not outputs.is_floating_point()
+        and (most := _largest(test)) > 1
+        and ours == theirs
+    ):
         # One more channel stands for any class that the test set lacks.
         layout = OutputLayout(most + 2, channels_last=True, class_numbers=True, hard=True)
     elif ours == theirs or (len(ours) == 1 and outputs.numel() == labels.numel()):
@@ -85,8 +90,12 @@ def _like_outputs(shape: Size, test: TestSet, needs: Needs, stated: ClassAxis, s
         return single
     if not stated and len(sizes) == 1 and needs.masks:
         return single
-    one_hot = [replace(each, one_hot=True) for each in options if needs.classifier and _is_one_hot(each, test)]
-    if len(one_hot) == 1 and (stated or len(sizes) != 2 or not needs.masks or one_hot[0].channels < max(sizes)):
+    one_hot = [
+        replace(each, one_hot=True) for each in options if needs.classifier and _is_one_hot(each, test)
+    ]
+    if len(one_hot) == 1 and (
+        stated or len(sizes) != 2 or not needs.masks or one_hot[0].channels < max(sizes)
+    ):
         return one_hot[0]
     if stated or len(sizes) == 1:
         return options[0]
@@ -94,7 +103,9 @@ def _like_outputs(shape: Size, test: TestSet, needs: Needs, stated: ClassAxis, s
         return single
     narrowest = [each for each in options if each.channels == min(sizes) and sizes.count(min(sizes)) == 1]
     if len(sizes) == 2 or not narrowest:
-        raise _ambiguous(shapes, "class_axis=1, class_axis=-1 or, if there is no such axis, class_axis='none'")
+        raise _ambiguous(
+            shapes, "class_axis=1, class_axis=-1 or, if there is no such axis, class_axis='none'"
+        )
     return narrowest[0]
 
 
@@ -118,7 +129,9 @@ def _check_classes(layout: OutputLayout, test: TestSet) -> None:
         if len(strays):
             cure = f" A label of {IGNORED} is left out of the score."
             if not layout.class_numbers:
-                cure = " For regression, use the metric r2 or squared-error. For more classes, the model must "
+                cure = (
+                    " For regression, use the metric r2 or squared-error. For more classes, the model must "
+                )
                 cure += "give an output for each."
             raise FedworthError(
                 f"The test set has the label {strays[0]:g}, but the model's classes are 0 to {classes - 1}.{cure}"

@@ -87,7 +87,10 @@ class OutputLayout:
                 cut = labels[rows, :, items].to(outputs.device)
                 owners = torch.arange(len(cut), device=cut.device).add_(batch.start + row)
                 owners = owners.repeat_interleave(cut.shape[2])
-                values, cut = outputs[:, rows, :, items].transpose(1, 2).flatten(2), cut.transpose(0, 1).flatten(1)
+                values, cut = (
+                    outputs[:, rows, :, items].transpose(1, 2).flatten(2),
+                    cut.transpose(0, 1).flatten(1),
+                )
                 if self.classifier:
                     cut = cut.byte().max(0, keepdim=True).indices if self.one_hot else cut.long()
                     if not (counted := (cut != IGNORED).any(0)).all():

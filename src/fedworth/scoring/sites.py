@@ -45,7 +45,9 @@ class EvaluateScorer:
         self.ends = torch.stack([self._columns(reply) for reply in replies])
         for name, scores in zip(("initial", "final"), self.ends, strict=True):
             if not scores.isfinite().all():
-                sites = [site for site, part in zip(self.sites, scores[1:], strict=True) if not part.isfinite()]
+                sites = [
+                    site for site, part in zip(self.sites, scores[1:], strict=True) if not part.isfinite()
+                ]
                 where = f" at the site {sites[0]!r}" if sites else ""
                 raise FedworthError(f"`evaluate` gives the run's {name} model no finite score{where}.")
         left_out = [f"Left out on purpose: the test data of {', '.join(sorted(without))}."] * bool(without)
@@ -76,7 +78,9 @@ class EvaluateScorer:
 
     def _replies(self, models: ModelBatch) -> Iterator[Any]:
         for start in range(0, len(models), self.batch):
-            weights = [as_weights(self._initial, state) for state in models[start : start + self.batch].each()]
+            weights = [
+                as_weights(self._initial, state) for state in models[start : start + self.batch].each()
+            ]
             with refusing(f"`evaluate` failed. {_KEPT} The cause", Exception):
                 replies = list(self._evaluate(weights)) if self._takes_lists else [self._evaluate(weights[0])]
             if len(replies) != len(weights):
@@ -93,7 +97,9 @@ class EvaluateScorer:
             if str(site) not in self._without
         }
         if (self._without or isinstance(replies[0], Mapping)) and not any(rows.values()):
-            raise FedworthError("No site is left with test rows. `evaluate` must return {site: (score, rows)}.")
+            raise FedworthError(
+                "No site is left with test rows. `evaluate` must return {site: (score, rows)}."
+            )
         return {site: rows[site] for site in sorted(rows) if rows[site]}
 
     def _columns(self, reply: Any) -> Tensor:

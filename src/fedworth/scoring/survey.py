@@ -34,8 +34,7 @@ class Survey:
 
 
 @torch.no_grad()
-def survey(model: Model, test: TestSet, metric: MetricSpec, ends: ModelBatch, class_axis: ClassAxis) -> Survey:
-    layout = _layout(model, test, metric, class_axis)
+def survey(model: Model, test: TestSet, layout: OutputLayout | None, ends: ModelBatch) -> Survey:
     known = layout or OutputLayout(1, classifier=False, next_token=model.next_token)
     probabilities, shapes, sums = known.classifier, [], []
     kept: list[Tensor] | None = []
@@ -46,12 +45,16 @@ def survey(model: Model, test: TestSet, metric: MetricSpec, ends: ModelBatch, cl
             for batch in test.batches:
                 outputs = known.aligned(model(batch)).to(model.dtype)
                 if not is_finite(outputs):
-                    raise FedworthError(f"The run's {name} model gives non-finite outputs{_cause(state, batch)}.")
-                if layout and metric.kind != "survival":
+                    raise FedworthError(
+                        f"The run's {name} model gives non-finite outputs{_cause(state, batch)}."
+                    )
+                if layout and not layout.survival:
                     _check_fit(outputs, batch, layout)
                 probabilities = probabilities and _are_probabilities(outputs, known)
                 shapes.append(outputs.shape)
-                sums.append(outputs.reshape(len(batch), -1).sum(1) if outputs.numel() else outputs.new_zeros(1))
+                sums.append(
+                    outputs.reshape(len(batch), -1).sum(1) if outputs.numel() else outputs.new_zeros(1)
+                )
                 numbers += outputs.numel()
                 kept = [*kept, outputs] if kept is not None and numbers <= _KEPT_NUMBERS else None
                 del outputs
@@ -61,7 +64,9 @@ def survey(model: Model, test: TestSet, metric: MetricSpec, ends: ModelBatch, cl
     return Survey(task, ends, pairs, torch.cat(sums), layout is not None)
 
 
-def _layout(model: Model, test: TestSet, metric: MetricSpec, stated: ClassAxis) -> OutputLayout | None:
+def read_layout(model: Model, test: TestSet, metric: MetricSpec, stated: ClassAxis) -> OutputLayout | None:
+    """None if a metric that is not built in is left to make sense of the shapes."""
+
     def read(classifier: bool) -> OutputLayout:
         needs = Needs(metric.name, classifier, metric.per_channel, metric.kind == "masks")
         # The longest rows first. A batch of another length can settle what the first leaves open.

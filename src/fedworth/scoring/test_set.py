@@ -47,7 +47,7 @@ class TestSet:
 
     def as_source(self) -> list[tuple[Any, Tensor]]:
         """The same batches, in a form that can be sent elsewhere and read again."""
-        return [(batch.inputs, batch.labels) for batch in self.batches]
+        return [(batch.inputs.map(Tensor.cpu), batch.labels) for batch in self.batches]
 
     def holding(self, batches: list[Batch]) -> "TestSet":
         """The same rows, in other batches."""

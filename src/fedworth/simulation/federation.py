@@ -23,7 +23,7 @@ from fedworth.run.reader import Simulation
 from fedworth.run.servers import as_rule
 from fedworth.run.states import State, digest, is_finite
 from fedworth.scoring.module.network import find_device, private_copy
-from fedworth.scoring.test_set import read_examples
+from fedworth.scoring.reading import read_examples
 from fedworth.simulation.aggregation import Aggregator
 from fedworth.simulation.trainers import choose_trainer
 from fedworth.simulation.training import Job, Loss, Trainer, Training

@@ -1,7 +1,6 @@
 """The games that need the clients' data: the referees of all the others."""
 
 from abc import abstractmethod
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -12,9 +11,10 @@ from torch import Tensor
 from fedworth import progress
 from fedworth.estimators import Coalitions, GameSpec
 from fedworth.games.model_game import ModelGame
+from fedworth.policy.terms import as_baseline
 from fedworth.run.states import State, full_precision
-from fedworth.scoring import Network, TestSet, choose_scorer
-from fedworth.scoring.metrics import MetricChoice, find_metric
+from fedworth.scoring.metrics import MetricChoice
+from fedworth.scoring.setup import ScoringInputs, ScoringSetup
 from fedworth.simulation.aggregation import Aggregator
 from fedworth.simulation.federation import Federation
 from fedworth.updates import ModelBatch
@@ -24,20 +24,28 @@ _STACKED_NUMBERS = 2**27
 
 class _Retraining(ModelGame):
     @full_precision()
-    def __init__(self, federation: Federation, metric: MetricChoice = "accuracy") -> None:
+    def __init__(
+        self, federation: Federation, metric: MetricChoice = "accuracy", baseline: str | float = "auto"
+    ) -> None:
+        """`metric` and `baseline` are as for `fedworth.value`."""
         self.federation, self.clients = federation, federation.clients
-        network = Network(federation.model, federation.initial, federation.device)
-        test = TestSet(federation.test, network.dtype, network.device, federation.seed)
-        self._keys = network.parameters_and_buffers(list(federation.initial))
-        self._dtype, self._metric = network.dtype, metric
-        if network(test.batches[0]).shape[1] > 1:
-            (tried,) = federation.train([federation.trial()], 0)
-        else:  # only a trained model shows whether a single output is a logit or a probability
-            tried = self.models(np.ones((1, len(self.clients)), bool))
-        ends = self._batch(
-            {key: torch.cat([federation.initial[key][None], stack]) for key, stack in tried.items()}
+        inputs = ScoringInputs(
+            federation.model, federation.test, None, metric, federation.seed, federation.device
         )
-        super().__init__(choose_scorer(network, test, find_metric(metric), ends), repr(federation.settings))
+        setup = ScoringSetup(inputs, federation.initial, list(federation.initial))
+        self._roles = setup.roles
+        if setup.has_exclusive_classes:
+            (tried,) = federation.train([federation.trial()], 0)
+        else:  # only a trained model shows whether a yes-or-no output is a logit or a probability
+            tried = self.models(np.ones((1, len(self.clients)), bool))
+        ends = self._batch({key: torch.cat([federation.initial[key][None], s]) for key, s in tried.items()})
+        super().__init__(
+            setup.scorer(ends), repr(federation.settings), as_baseline(baseline), federation.sizes
+        )
+        self.make_spec = lambda: GameSpec(
+            partial(_rebuild, type(self), federation.on("cpu"), metric, baseline),
+            may_use_gpu=federation.may_use_gpu,
+        )
 
         numbers = sum(tensor.numel() for tensor in federation.initial.values())
         room = max(1, _STACKED_NUMBERS // (numbers * (2 + len(self.clients))))
@@ -59,11 +67,8 @@ class _Retraining(ModelGame):
             ]
         )
 
-    def spec(self) -> GameSpec:
-        return GameSpec(
-            partial(_rebuild, type(self), self.federation.on("cpu"), self._metric),
-            may_use_gpu=self.federation.may_use_gpu,
-        )
+    def _batch(self, models: State) -> ModelBatch:
+        return ModelBatch.of(self.federation.initial, models, self._roles)
 
     def models(self, coalitions: Coalitions) -> State:
         """Each coalition's trained model, stacked."""
@@ -76,18 +81,6 @@ class _Retraining(ModelGame):
                 self.train_round(server, coalitions, round_)
                 advance(1)
         return server.models
-
-    def _batch(self, models: State) -> ModelBatch:
-        (parameters, buffers), initial = self._keys, self.federation.initial
-        start = torch.cat([initial[key].flatten() for key in parameters]).to(self._dtype)
-        flat = torch.cat([models[key].reshape(len(models[key]), -1) for key in parameters], dim=1)
-        batch = ModelBatch.displaced(start, flat - start, {key: initial[key].shape for key in parameters})
-        return replace(
-            batch,
-            overrides=ModelBatch.of(initial, {key: models[key] for key in buffers}, self._dtype)
-            if buffers
-            else None,
-        )
 
 
 class Retrain(_Retraining):
@@ -128,6 +121,11 @@ class Pooled(_Retraining):
 
 
 def _rebuild(
-    kind: type[_Retraining], federation: Federation, metric: MetricChoice, folder: Path, device: str
+    kind: type[_Retraining],
+    federation: Federation,
+    metric: MetricChoice,
+    baseline: str | float,
+    folder: Path,
+    device: str,
 ) -> _Retraining:
-    return kind(federation.on(device), metric)
+    return kind(federation.on(device), metric, baseline)

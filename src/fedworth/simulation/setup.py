@@ -10,7 +10,7 @@ from torch import nn
 from fedworth.architectures import ARCHITECTURES
 from fedworth.errors import FedworthError, choose, whole_number
 from fedworth.files import PathLike
-from fedworth.scoring.test_set import read_examples
+from fedworth.scoring.reading import read_examples
 from fedworth.simulation.datasets import Data, load_data
 from fedworth.simulation.federation import SPLIT, Federation
 from fedworth.simulation.splits import deal, find_split

@@ -45,7 +45,9 @@ def _candidates(module: nn.Module, data: Examples, training: Training) -> Iterat
     parameters = dict(module.named_parameters())
     batches = [Inputs((inputs[:rows],)) for rows in (training.batch, 3)]
     with torch.random.fork_rng():
-        perceptron = trace_perceptron(lambda batch: module(*batch.map(torch.clone)), parameters, batches, parameters)
+        perceptron = trace_perceptron(
+            lambda batch: module(*batch.map(torch.clone)), parameters, batches, parameters
+        )
     if (
         not perceptron
         or not perceptron.takes_raw_inputs

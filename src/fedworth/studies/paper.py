@@ -11,14 +11,13 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from torch import Tensor
 
 from fedworth import progress
 from fedworth.estimators import AdjustedTmc, Estimator, Tmc, shapley
 from fedworth.games.one_round import OneRound
 from fedworth.results import Result
 from fedworth.run import Run
-from fedworth.scoring.metrics import find_metric
+from fedworth.scoring.setup import ScoringInputs
 from fedworth.simulation import Data, Federation, Pooled, Retrain, Training, federate
 from fedworth.simulation.splits import PAPER_CLIENTS, PAPER_SPLITS
 from fedworth.studies.checkpoint import Checkpoint
@@ -47,13 +46,6 @@ class _Algorithm2(OneRound):
     def prepare(self) -> list[str]:
         self._matrix, self._rounds = self.matrix, self.history.rounds
         return []
-
-
-class _PooledFromZero(Pooled):
-    """The paper takes U(nobody) as 0 here."""
-
-    def utilities(self, members: Tensor) -> Tensor:
-        return super().utilities(members) * members.any(1, keepdim=True)
 
 
 def run_experiment(
@@ -116,22 +108,23 @@ def _parts(
         setting = case, n, rounds, repetition
         yield setting, "shortcuts", _shortcuts, 1 + 2**n / 100
         if rounds == ROUNDS[-1] and n <= retrain_up_to and repetition < scale.retrainings:
-            yield setting, "retrain", partial(_referee, TRUTH, Retrain), 2 ** (n - 1)
+            yield setting, "retrain", partial(_referee, TRUTH, Retrain, "initial"), 2 ** (n - 1)
         if rounds == ROUNDS[-1] and n == PAPER_CLIENTS <= retrain_up_to:
-            yield setting, "pooled", partial(_referee, POOLED, _PooledFromZero), 2 ** (n - 1)
+            # The paper takes U(nobody) as 0 here.
+            yield setting, "pooled", partial(_referee, POOLED, Pooled, 0.0), 2 ** (n - 1)
 
 
-def _referee(name: str, game: type[Retrain | Pooled], federation: Federation) -> list[dict[str, Any]]:
-    return [_timed(name, federation, lambda: shapley(game(federation), estimator="exact"))]
+def _referee(
+    name: str, game: type[Retrain | Pooled], baseline: str | float, federation: Federation
+) -> list[dict[str, Any]]:
+    return [_timed(name, federation, lambda: shapley(game(federation, baseline=baseline), estimator="exact"))]
 
 
 def _shortcuts(federation: Federation) -> list[dict[str, Any]]:
     def as_in_the_paper(game_type: type[OneRound], estimator: str | Estimator, run: Run) -> Result:
-        game = make_game(
-            run, federation.model, federation.test, game_type, find_metric("accuracy"), 0, federation.device
-        )
+        inputs = ScoringInputs(federation.model, federation.test, device=federation.device)
         # One model at a time, so that the times can be set beside the paper's.
-        game.scorer = game.scorer.general()
+        game = make_game(run, inputs, game_type, "initial", plain=True)
         return shapley(game, estimator=estimator, seed=federation.seed)
 
     methods: dict[str, Method] = {
@@ -139,7 +132,7 @@ def _shortcuts(federation: Federation) -> list[dict[str, Any]]:
         "Adjusted OR": partial(as_in_the_paper, OneRound, "exact"),
         "OR-TMC": partial(as_in_the_paper, OneRound, Tmc.as_printed()),
         "Adjusted OR-TMC": partial(as_in_the_paper, OneRound, AdjustedTmc.as_printed()),
-        "replay": partial(value, estimator="exact", device=federation.device),
+        "replay": partial(value, baseline="initial", estimator="exact", device=federation.device),
         "equal": equal_split,
         "by size": split_by_size,
     }

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from fedworth.run.states import State
 from fedworth.updates.matrix import BLOCK_NUMBERS, InMemoryMatrix, UpdateMatrix
+from fedworth.updates.roles import TensorRoles
 
 
 @dataclass(frozen=True)
@@ -46,11 +47,21 @@ class ModelBatch:
     bounds: Bounds | None = None
 
     @classmethod
-    def of(cls, initial: State, stacks: State, dtype: torch.dtype) -> "ModelBatch":
+    def of(cls, initial: State, stacks: State, roles: TensorRoles) -> "ModelBatch":
         """Models that are already built, given as stacked tensors."""
-        rows = {key: torch.cat([initial[key][None], stack]).to(dtype) for key, stack in stacks.items()}
-        count = len(next(iter(rows.values())))
-        return cls(InMemoryMatrix(count, rows, dtype), torch.eye(count, dtype=torch.float64)[1:])
+        count = len(next(iter(stacks.values())))
+
+        def batch(keys: list[str], from_initial: int) -> "ModelBatch":
+            rows = {key: torch.cat([initial[key][None], stacks[key]]).to(roles.dtype) for key in keys}
+            for stack in rows.values() if from_initial else ():
+                stack[1:] -= stack[0]
+            coefficients = torch.eye(1 + count, dtype=torch.float64)[1:]
+            coefficients[:, 0] = from_initial
+            return cls(InMemoryMatrix(1 + count, rows, roles.dtype), coefficients)
+
+        return replace(
+            batch(roles.parameters, 1), overrides=batch(roles.buffers, 0) if roles.buffers else None
+        )
 
     @classmethod
     def displaced(

@@ -1,5 +1,6 @@
 """A run, loaded for computing."""
 
+from dataclasses import replace
 from functools import cached_property
 
 import torch
@@ -18,6 +19,8 @@ class History:
 
     def __init__(self, run: Run, roles: TensorRoles) -> None:
         check_aggregates(run, roles.parameters)
+        # What the server left alone, no coalition's server would have changed.
+        roles = replace(roles, buffers=_changed_by_server(run, roles.buffers))
         self.run, self.roles = run, roles
         self.clients, self.rounds = run.clients, index_rounds(run)
         self.matrix = RecordedUpdates(run, roles.parameters, roles.dtype).in_memory()
@@ -43,11 +46,12 @@ class History:
         """The initial and the final model."""
         coefficients = self.initial(2)
         coefficients[1, rows_of_global(self.rounds, len(self.rounds))] = 1
-        nobody_and_everyone = torch.tensor([[False], [True]]).expand(2, len(self.clients))
-        return ModelBatch(self.matrix, coefficients, self.buffers(nobody_and_everyone))
+        latest = torch.zeros_like(coefficients)
+        latest[[0, 1], [0, self.rounds[-1].step]] = 1
+        return ModelBatch(self.matrix, coefficients, self._buffers and ModelBatch(self._buffers, latest))
 
     def buffers(self, coalitions: Tensor, rounds: slice = slice(None)) -> ModelBatch | None:
-        """Each coalition's mean in the last round that any of its members joined.
+        """Each coalition's mean in the last round that any of its members joined, or the server's if all did.
 
         Sums of differences would not do: they can make a BatchNorm variance negative.
         """
@@ -57,7 +61,15 @@ class History:
         waiting = torch.ones(len(coalitions), 1, dtype=torch.bool)
         for index in reversed(self.rounds[rounds]):
             shares = index.shares(coalitions) * waiting
-            coefficients[:, index.updates] = shares
+            complete = index.complete(coalitions)[:, None] & waiting
+            coefficients[:, index.updates] = shares * ~complete
+            coefficients[:, index.step] = complete[:, 0]
             waiting &= ~shares.any(1, keepdim=True)
         coefficients[:, :1] = waiting
         return ModelBatch(self._buffers, coefficients)
+
+
+def _changed_by_server(run: Run, keys: list[str]) -> list[str]:
+    steps = run.steps(keys) if keys else ()
+    changed = {step.key for step in steps if not torch.equal(step.before, step.after)}
+    return [key for key in keys if key in changed]

@@ -15,7 +15,7 @@ class RecordedUpdates(UpdateMatrix):
     """
 
     def __init__(self, run: Run, keys: Sequence[str], dtype: torch.dtype, differences: bool = True) -> None:
-        rows = 1 + sum(1 + len(round_.weights) for round_ in run.rounds)
+        rows = 1 + sum(1 + len(round_.weights) * round_.has_models for round_ in run.rounds)
         super().__init__(rows, {key: run.shapes[key] for key in keys}, dtype)
         self._run, self._differences = run, differences
 

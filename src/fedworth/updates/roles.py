@@ -36,9 +36,14 @@ def matching(keys: Sequence[str], patterns: Sequence[str], option: str, among: s
     found: set[str] = set()
     for pattern in patterns:
         forms = [pattern.replace("[", "[[]") + end for end in ("", ".*", "/*")]
-        if not (own := [key for key in keys if any(fnmatchcase(key, form) for form in forms)]) and pattern != "*":
+        if (
+            not (own := [key for key in keys if any(fnmatchcase(key, form) for form in forms)])
+            and pattern != "*"
+        ):
             listed = ", ".join(keys[:8]) + ", ..." * (len(keys) > 8)
-            raise FedworthError(f"`{option}` names {pattern!r}, which is none of {among}: {listed or 'none'}.")
+            raise FedworthError(
+                f"`{option}` names {pattern!r}, which is none of {among}: {listed or 'none'}."
+            )
         found.update(own)
     return [key for key in keys if key in found]
 
@@ -49,11 +54,15 @@ def guess_buffers(initial: State) -> list[str]:
     found = [key for key in keys if _STATISTIC.search(key)]
     if all(re.fullmatch(r"\D*\d+", key) for key in keys):
         for four in zip(keys, keys[1:], keys[2:], keys[3:], strict=False):
-            scale, shift, mean, variance = tensors = [initial[key] for key in four]
+            scale, *_, variance = tensors = [initial[key] for key in four]
             # Four vectors in a row, of which the last is positive: gamma, beta, the mean and the variance.
             follows = keys[keys.index(four[-1]) + 1 :][:1]
             is_last = not follows or initial[follows[0]].shape != scale.shape
-            if all(t.ndim == 1 and t.shape == scale.shape for t in tensors) and is_last and variance.min() > 0:
+            if (
+                all(t.ndim == 1 and t.shape == scale.shape for t in tensors)
+                and is_last
+                and variance.min() > 0
+            ):
                 found += four[2:]
     return found
 
@@ -64,7 +73,9 @@ def guess_output_layer(shapes: Mapping[str, torch.Size], outputs: int | None) ->
     layers = []
     for key in (key for key in keys if len(shapes[key]) > 1):
         after = keys[keys.index(key) + 1 :][:1] if re.fullmatch(r"\D*\d+", key) else []
-        siblings = [k for k in keys if _WEIGHT_OR_BIAS.sub("", k.lower()) == _WEIGHT_OR_BIAS.sub("", key.lower())]
+        siblings = [
+            k for k in keys if _WEIGHT_OR_BIAS.sub("", k.lower()) == _WEIGHT_OR_BIAS.sub("", key.lower())
+        ]
         for bias in (k for k in [*siblings, *after] if len(shapes[k]) == 1):
             if layer := _axes(shapes, [key, bias], shapes[bias][0]):
                 layers.append(layer)
@@ -78,7 +89,11 @@ def guess_output_layer(shapes: Mapping[str, torch.Size], outputs: int | None) ->
         return shapes[key][1 if axis == 0 else -2]
 
     if outputs is None:
-        last = [one for one in layers if all(width(one) != taken_in(other) for other in layers if other is not one)]
+        last = [
+            one
+            for one in layers
+            if all(width(one) != taken_in(other) for other in layers if other is not one)
+        ]
     else:
         last = [layer for layer in layers if width(layer) == outputs]
     named = [layer for layer in last if _HEAD.search(next(iter(layer)).lower())]
@@ -87,7 +102,9 @@ def guess_output_layer(shapes: Mapping[str, torch.Size], outputs: int | None) ->
     return last[-1] if len({re.sub(r"_?\d+", "", next(iter(layer))) for layer in last}) == 1 else {}
 
 
-def stated_output_layer(shapes: Mapping[str, torch.Size], patterns: Sequence[str], outputs: int | None) -> dict[str, int]:
+def stated_output_layer(
+    shapes: Mapping[str, torch.Size], patterns: Sequence[str], outputs: int | None
+) -> dict[str, int]:
     keys = matching(list(shapes), patterns, "output_layer", "the parameters that training changed")
     widths = [shapes[key][0] for key in keys if len(shapes[key]) == 1] + [outputs] * bool(outputs)
     layer = _axes(shapes, keys, (widths and widths[0]) or min(shapes[keys[0]], default=0)) if keys else {}

@@ -40,18 +40,21 @@ class RoundIndex:
 
 
 def index_rounds(run: Run) -> list[RoundIndex]:
-    """The rounds that had replies, in `RecordedUpdates`'s order of rows."""
+    """The rounds that had replies, in the matrix's order of rows. One that hides them has no clients."""
     places = {client: place for place, client in enumerate(run.clients)}
     found, step = [], 1
     for round_ in run.rounds:
-        if round_.weights:
+        if not round_.has_models:
+            nobody = torch.empty(0, dtype=torch.int64)
+            found.append(RoundIndex(round_.number, step, nobody, nobody, nobody.double()))
+        elif round_.weights:
             weights = torch.tensor(list(round_.weights.values()), dtype=torch.float64)
             clients = torch.tensor([places[client] for client in round_.weights])
             counted = weights.nonzero().flatten()
             found.append(
                 RoundIndex(round_.number, step, clients[counted], step + 1 + counted, weights[counted])
             )
-        step += 1 + len(round_.weights)
+        step += 1 + len(round_.weights) * round_.has_models
     return found
 
 

@@ -15,6 +15,7 @@ from fedworth.policy import Policy, PolicyChoice, as_policy
 from fedworth.policy.money import Amount
 from fedworth.report.statements import Statement, statement_figures
 from fedworth.results import Estimate, Result
+from fedworth.verification.differences import fail
 
 if TYPE_CHECKING:
     from fedworth.run import Run
@@ -22,7 +23,10 @@ if TYPE_CHECKING:
 
 # Of the largest value. Machines differ in the last bits, and the surrogate's solves magnify that.
 _TOLERANCE = 1e-6
-_MOST_NAMED = 5
+_FIRST_FORMAT = (
+    "This result has format version 1, and is checked by the rules of its time: its baseline is the initial "
+    "model, the terms that its policy leaves out were open, and its ranges leave out the method's error."
+)
 
 
 @dataclass(frozen=True)
@@ -36,6 +40,7 @@ class Verification:
     statements: tuple[Client, ...]  # the members whose statements match
     payout: Payout | None  # every amount, recomputed; None if no pot was given or quoted
     policy_warning: str | None
+    notes: tuple[str, ...] = ()  # on the rules that it was checked by
 
 
 def verify(
@@ -48,15 +53,30 @@ def verify(
     model: Any = None,
     test: Any = None,
     metric: "MetricChoice | None" = None,
+    evaluate: Any = None,
     device: Any = "auto",
 ) -> Verification:
     """Recompute a result's values, and every amount, or refuse naming the figure that differs.
 
-    `statements` are members' pages, or folders of them. They quote the pot. `policy` is needed if the
-    pot was split under another than the result's. With `run`, and `model` and `test` as for `value`,
-    every coalition is scored again too.
+    Args:
+        result: The result, or its file.
+        statements: Members' pages, or folders of them. They quote the pot.
+        pot: An amount to split, if no statement gives one.
+        policy: The one that the pot was split under, if that is not the result's.
+        run: With it, every coalition is scored again too.
+        model: As for `value`, like `test`, `evaluate` and `device`.
+        metric: The function, if the result's metric is not built in.
+
+    Returns:
+        What was checked.
+
+    Example:
+        >>> import fedworth
+        >>> result = fedworth.shapley(lambda coalitions: coalitions @ [3.0, 1.0], n=2)
+        >>> fedworth.verify(result, pot="100.00").payout.amounts
+        {0: Decimal('75.00'), 1: Decimal('25.00')}
     """
-    if run is None and any(given is not None for given in (model, test, metric)):
+    if run is None and any(given is not None for given in (model, test, metric, evaluate)):
         raise FedworthError("Rescoring needs the run as well as the model and the test set.")
     result = result if isinstance(result, Result) else Result.load(result)
     policy, pages = as_policy(policy) or result.policy or Policy(), _read(statements)
@@ -79,10 +99,13 @@ def verify(
     if run is not None:
         from fedworth.verification.rescoring import rescore
 
-        difference = rescore(result, run, model, test, metric, device)
+        difference = rescore(result, run, model, test, metric, evaluate, device)
     warning = payout.policy_warning if payout else result.policy_warning
     members = tuple(page.member for page in pages)
-    return Verification(digest, len(result.utilities), run is not None, difference, members, payout, warning)
+    notes = (_FIRST_FORMAT,) * (result.library is not None and result.baseline is None)
+    return Verification(
+        digest, len(result.utilities), run is not None, difference, members, payout, warning, notes
+    )
 
 
 def _read(statements: PathLike | Iterable[PathLike]) -> list[Statement]:
@@ -154,9 +177,3 @@ def _check_statement(page: Statement, figures: dict[Client, dict[str, str]]) -> 
     ]
     differences += [f"it lacks its {name}" for name, text in due.items() if text and name not in shown]
     fail(f"The statement of {page.member!r} ({page.path}) does not match the result", differences)
-
-
-def fail(problem: str, differences: list[str]) -> None:
-    if differences:
-        more = f"; and {len(differences) - _MOST_NAMED:,} more" * (len(differences) > _MOST_NAMED)
-        raise FedworthError(f"{problem}: {'; '.join(differences[:_MOST_NAMED])}{more}.")

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from fedworth.games.recorded import RecordedGame
+from fedworth.games.replay.correction import SoloCorrection
 from fedworth.games.replay.output_bounds import OutputBounds
 from fedworth.games.replay.prediction import ANCHORS, Move, Predictor
 from fedworth.games.replay.response import LEAST_LOCALITY, locality_for, measure_response, pull_for
@@ -31,7 +32,11 @@ class Replay(RecordedGame):
     def prepare(self) -> list[str]:
         head = self.matrix.only(list(self.history.roles.output_layer))
         gain = self.servers.gain() if self.servers else 1
-        self._bounds = OutputBounds(self.history.rounds, head, self.history.roles.output_layer, gain) if head.shapes else None
+        self._bounds = (
+            OutputBounds(self.history.rounds, head, self.history.roles.output_layer, gain)
+            if head.shapes
+            else None
+        )
         self._stiffer = head if 0 < head.parameters < self.matrix.parameters and not self.servers else None
         steps = [index.step for index in self.history.rounds]
         vectors = self.servers.vectors if self.servers else _shortened(self.history.coordinates[:-1], steps)
@@ -47,11 +52,16 @@ class Replay(RecordedGame):
             .double()
         )
         self._anchor_weights_held = rounds * rounds.clamp(max=ANCHORS)
+        solos = self.solos
+        self.correction = solos and SoloCorrection(solos, self.replayed, self.nobody, self.everyone)
         return []
 
-    def utilities(self, coalitions: Tensor) -> Tensor:
+    def predict(self, coalitions: Tensor) -> Tensor:
+        return self.correction.scores(coalitions) if self.correction else self.replayed(coalitions)
+
+    def replayed(self, coalitions: Tensor) -> Tensor:
         bounds = self._bounds.bounds(coalitions) if self._bounds else None
-        return self.scorer.scores(replace(self._models(coalitions), bounds=bounds))
+        return self.finite(self.scorer.scores(replace(self._models(coalitions), bounds=bounds)))
 
     def _models(self, coalitions: Tensor) -> ModelBatch:
         overrides = self.history.buffers(coalitions)

@@ -21,7 +21,9 @@ class OutputBounds:
     `gain` is how far the server steps for each unit of the mean update.
     """
 
-    def __init__(self, rounds: list[RoundIndex], matrix: UpdateMatrix, axes: Mapping[str, int], gain: float) -> None:
+    def __init__(
+        self, rounds: list[RoundIndex], matrix: UpdateMatrix, axes: Mapping[str, int], gain: float
+    ) -> None:
         self._rounds, self._matrix, self._gain = rounds, matrix, gain
         self._axes, self._changes = axes, _largest_changes(matrix, axes)
 

@@ -108,7 +108,7 @@ def _anchor_weights(
     diagonal = products.diagonal(dim1=1, dim2=2).clamp_min(0)
     ridge = _RIDGE * diagonal.mean(1, keepdim=True)
     system = products + torch.diag_embed(locality * diagonal + torch.where(ridge > 0, ridge, 1))
-    weights = torch.linalg.solve(system, torch.ones_like(diagonal))
+    weights = torch.linalg.solve_ex(system, torch.ones_like(diagonal)).result
     weights /= weights.sum(1, keepdim=True)
     weights[squared == 0] = torch.eye(len(anchors), dtype=weights.dtype)[current]
     return weights, ((products * weights[:, None, :]).sum(2) * weights).sum(1).clamp_min(0).sqrt()

@@ -9,14 +9,14 @@ from fedworth.scoring.metrics.classification import Accuracy, BalancedAccuracy, 
 from fedworth.scoring.metrics.custom import own_metric
 from fedworth.scoring.metrics.overlap import Dice, Iou, MacroF1
 from fedworth.scoring.metrics.ranking import Auroc, AveragePrecision
-from fedworth.scoring.metrics.regression import R2, AbsoluteError, SquaredError
+from fedworth.scoring.metrics.regression import R2, MeanAbsolute, MeanSquare
 from fedworth.scoring.metrics.survival import Concordance
 
 MetricChoice = Any  # a name, a function of outputs and labels, or a metric of scikit-learn or torchmetrics
 
 _BUILT_IN: list[type[Metric]] = [
     *(Accuracy, BalancedAccuracy, MacroF1, Auroc, AveragePrecision, LogLoss, Perplexity, Brier),
-    *(Dice, Iou, R2, SquaredError, AbsoluteError, Concordance),
+    *(Dice, Iou, R2, MeanSquare, MeanAbsolute, Concordance),
 ]
 METRICS = {metric.name: metric.spec() for metric in _BUILT_IN}
 

@@ -25,7 +25,9 @@ class Classification(Metric):
         super().__init__(task)
         self.multi_label = task.layout.multi_label
         self.outcomes = 2 * task.layout.channels if self.multi_label else max(2, task.layout.channels)
-        totals = sum(self.outcome(t.labels, t).flatten().bincount(minlength=self.outcomes + 1) for t in task.targets())
+        totals = sum(
+            self.outcome(t.labels, t).flatten().bincount(minlength=self.outcomes + 1) for t in task.targets()
+        )
         self.totals = torch.as_tensor(totals)[:-1]
         self._shown = (self._by_class(self.totals) > 0).nonzero().flatten()
         self.classes = tuple(self._shown.tolist()) if len(self._shown) <= _MOST_CLASSES_SHOWN else ()

@@ -73,10 +73,14 @@ class _CalledForEachFold(Metric):
                 raise ValueError(f"it returns {found}")
         return found
 
-    def by_fold(self, score: Callable[[Tensor, Tensor], Any], models: Tensor, targets: Tensor, rows: Tensor) -> Tensor:
+    def by_fold(
+        self, score: Callable[[Tensor, Tensor], Any], models: Tensor, targets: Tensor, rows: Tensor
+    ) -> Tensor:
         """`score(outputs, targets)` for each of `models` and each subset."""
         subsets = self.subsets(rows)
-        scores = [[self.checked(partial(score, each[s], targets[s])) for s in subsets] for each in models.cpu()]
+        scores = [
+            [self.checked(partial(score, each[s], targets[s])) for s in subsets] for each in models.cpu()
+        ]
         return torch.tensor(scores, dtype=torch.float64)
 
 
@@ -86,7 +90,9 @@ class _OnWholeRows(_CalledForEachFold):
     def __init__(self, task: Task, name: str, function: Any) -> None:
         super().__init__(task, name)
         # torchmetrics refuses classes that a table gave as floats.
-        self._wants_integers = re.match(r"torchmetrics\.(functional\.)?classif", _unwrapped(function).__module__)
+        self._wants_integers = re.match(
+            r"torchmetrics\.(functional\.)?classif", _unwrapped(function).__module__
+        )
 
     def paired(self, outputs: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
         """One output against one label each would otherwise broadcast to a square."""
@@ -141,7 +147,9 @@ class TorchMetric(_OnWholeRows):
                         each.update(*self.paired(own[rows], targets.labels[rows].to(own.device)))
 
     def compute(self, state: list[list[Any]]) -> Tensor:
-        return torch.tensor([[self.checked(each.compute) for each in copies] for copies in state], dtype=torch.float64)
+        return torch.tensor(
+            [[self.checked(each.compute) for each in copies] for copies in state], dtype=torch.float64
+        )
 
 
 class ScikitLearnRegression(_CalledForEachFold):

@@ -56,7 +56,11 @@ class Ranking(Classification):
 
     def compute(self, state: Tensor) -> Tensor:
         terms = state.new_zeros(len(state), 1 + self.fold_count, self.outcomes, dtype=torch.float64)
-        at_once = len(state) if state.is_cuda else max(1, min(16, 2**22 // state.shape[2]), _CACHED_NUMBERS // state.shape[2])
+        at_once = (
+            len(state)
+            if state.is_cuda
+            else max(1, min(16, 2**22 // state.shape[2]), _CACHED_NUMBERS // state.shape[2])
+        )
         for place, label in enumerate(self._ranked.tolist()):
             labels = self._labels[label if self.multi_label else 0]
             positive = labels == (1 if self.multi_label else label)
@@ -95,7 +99,9 @@ class Auroc(Ranking):
         ends = torch.searchsorted(negatives, torch.cat([positives, positives + _STEP], dim=1))
         # Twice the pairs in the right order that each row is in, so that a tie counts as half.
         wins = ends.view(len(ends), 2, -1).sum(1)
-        passed = ends.new_zeros(len(ends), negatives.shape[1] + 1).scatter_add_(1, ends, torch.ones_like(ends))
+        passed = ends.new_zeros(len(ends), negatives.shape[1] + 1).scatter_add_(
+            1, ends, torch.ones_like(ends)
+        )
         losses = ends.shape[1] - passed.cumsum_(1)[:, :-1]
         influences = [(wins, folds.expand_as(wins)), (losses, negatives & _STEP - 1)]
         pairs = 2 * positives.shape[1] * negatives.shape[1]
@@ -122,7 +128,10 @@ class AveragePrecision(Ranking):
 
         own = (precision - whole + passed_on(1 - precision, positives)) / count
         others = -passed_on(precision, negatives) / count
-        influence, owners = torch.cat([own, others], dim=1), torch.cat([positives, negatives], dim=1) & _STEP - 1
+        influence, owners = (
+            torch.cat([own, others], dim=1),
+            torch.cat([positives, negatives], dim=1) & _STEP - 1,
+        )
         return self._without_folds(whole, [(influence, owners)])
 
 

@@ -9,7 +9,7 @@ from fedworth.scoring.metrics.base import Kind, Metric, add_to, whole_and_withou
 from fedworth.scoring.task import Task
 
 
-class SquaredError(Metric):
+class MeanSquare(Metric):
     """The mean over rows and outputs."""
 
     name = "squared-error"
@@ -41,14 +41,14 @@ class SquaredError(Metric):
         return (self.sums(state) / self.counts).mean(2)
 
 
-class AbsoluteError(SquaredError):
+class MeanAbsolute(MeanSquare):
     name = "absolute-error"
 
     def error(self, differences: Tensor) -> Tensor:
         return differences.abs_()
 
 
-class R2(SquaredError):
+class R2(MeanSquare):
     """The mean over outputs, as in scikit-learn."""
 
     name = "r2"

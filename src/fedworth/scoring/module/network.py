@@ -26,14 +26,19 @@ class Network(Model):
 
     def __init__(self, model: nn.Module, initial: State, device: str | torch.device) -> None:
         self.device, self.module = find_device(device), private_copy(model)
-        self.dtype, self.next_token = computing_dtype(model.parameters()), is_causal_language_model(self.module)
+        self.dtype, self.next_token = (
+            computing_dtype(model.parameters()),
+            is_causal_language_model(self.module),
+        )
         self.rows_at_once: int | None = None  # a larger batch is run in parts
         self._output: str | None = None  # which of several returned tensors is scored
         self.module.to(self.device, self.dtype).eval()
         if self.next_token:
             self.module.config.use_cache = False  # type: ignore[union-attr,assignment]
         # Some layers fold one weight into another when they leave training mode, as LoRA's can.
-        self.prepares_for_eval = any(type(part).train is not nn.Module.train for part in self.module.modules())
+        self.prepares_for_eval = any(
+            type(part).train is not nn.Module.train for part in self.module.modules()
+        )
 
         own = _own_tensors(self.module)
         names = match_keys(initial, own, "The model does not match the run. The run", "the model")
@@ -89,7 +94,9 @@ class Network(Model):
         for key, tensor in state.items():
             self.tensors[key].copy_(tensor)
         if self._indirect:
-            with refusing("The model's load_state_dict() does not take what its state_dict() gives", Exception):
+            with refusing(
+                "The model's load_state_dict() does not take what its state_dict() gives", Exception
+            ):
                 made_up = {name: self.tensors[key] for key, name in self._indirect.items()}
                 self.module.load_state_dict(self.module.state_dict() | made_up)
         if self.prepares_for_eval:
@@ -117,7 +124,9 @@ class Network(Model):
     def ingredients(self) -> Iterator[object]:
         recorded = set(map(id, self.tensors.values()))
         yield self.module
-        yield from (t for t in chain(self.module.parameters(), self.module.buffers()) if id(t) not in recorded)
+        yield from (
+            t for t in chain(self.module.parameters(), self.module.buffers()) if id(t) not in recorded
+        )
 
     @torch.no_grad()
     def _returned(self, inputs: Inputs) -> dict[str, Tensor]:
@@ -153,7 +162,9 @@ def _own_tensors(module: nn.Module) -> dict[str, Tensor]:
 
 def private_copy(model: object) -> nn.Module:
     if not isinstance(model, nn.Module):
-        raise FedworthError(f"The model must be a torch.nn.Module, not this {type(model).__name__}.")
+        raise FedworthError(
+            f"The model must be a torch.nn.Module or a function predict(weights, inputs), not this {type(model).__name__}."
+        )
     while isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel) or hasattr(
         model, "_orig_mod"
     ):

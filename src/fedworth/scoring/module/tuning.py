@@ -28,7 +28,11 @@ def tune(network: Network, batch: Batch) -> None:
             partial(lay_out, torch.contiguous_format),
         )
     divisible = batch.divisible and len(batch) > _LEAST_ROWS
-    if network.device.type == "cpu" and divisible and (rows := _cached_rows(network, batch.first(4))) < len(batch):
+    if (
+        network.device.type == "cpu"
+        and divisible
+        and (rows := _cached_rows(network, batch.first(4))) < len(batch)
+    ):
         limit = partial(setattr, network, "rows_at_once")
         _try(network, batch, partial(limit, rows), partial(limit, None))
 
@@ -57,7 +61,9 @@ def _lay_out(model: nn.Module, layout: torch.memory_format) -> None:
 def _cached_rows(network: Network, sample: Batch) -> int:
     with network.fixed_randomness(), OpRecorder() as recorder:
         network(sample)
-    widths = [shape[1:].numel() for call in recorder.calls for shape in call.made if shape[:1] == (len(sample),)]
+    widths = [
+        shape[1:].numel() for call in recorder.calls for shape in call.made if shape[:1] == (len(sample),)
+    ]
     # Every batch reads all the weights, so a large model wants larger batches.
     room = max(_CACHED_NUMBERS, sum(tensor.numel() for tensor in network.module.parameters()) // 4)
     return max(_LEAST_ROWS, room // max([1, *widths]))

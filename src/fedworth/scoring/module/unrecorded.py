@@ -19,7 +19,10 @@ def check_unrecorded(network: Network, sample: Batch, as_given: Sequence[str]) -
     allowed = set(matching([*parameters, *buffers], as_given, "as_given", "the model's unrecorded tensors"))
     trainable = [name for name, p in parameters.items() if p.requires_grad and name not in allowed]
     unfrozen = [name for name in buffers if name not in allowed and not _is_frozen(module, name)]
-    for kind, names in [("trainable tensors", trainable), ("statistics", _changing(network, sample, unfrozen))]:
+    for kind, names in [
+        ("trainable tensors", trainable),
+        ("statistics", _changing(network, sample, unfrozen)),
+    ]:
         if names:
             raise FedworthError(
                 f"The run does not hold {len(names)} of the model's {kind}, such as {names[0]!r}, so the "

@@ -13,14 +13,13 @@ from torch import Tensor
 
 from fedworth.run.states import State
 from fedworth.scoring.base import Block, OutputScorer
-from fedworth.scoring.model import agree
-from fedworth.scoring.survey import Survey
 from fedworth.scoring.layout import Targets
-from fedworth.scoring.perceptron.low_rank import factorise
 from fedworth.scoring.metrics import MetricSpec
+from fedworth.scoring.model import agree
 from fedworth.scoring.module.network import Network
-from fedworth.scoring.test_set import TestSet
-from fedworth.scoring.perceptron.tracing import Perceptron, apply_stacked
+from fedworth.scoring.perceptron.low_rank import factorise
+from fedworth.scoring.perceptron.tracing import Perceptron, apply_stacked, trace_perceptron
+from fedworth.scoring.survey import Survey
 from fedworth.updates import ModelBatch, UpdateMatrix
 
 # The most that a model's first layer may be off, as a part of its distance from the initial model.
@@ -28,7 +27,9 @@ TOLERANCE = 2e-3
 # A job of fewer multiplications than this is quick anyway, so it is done to float32's precision.
 SMALL_JOB = 5e10
 COMPILED_JOB = 2e11  # from here on, the compiled kernel repays the time it takes to load
-Outputs = tuple[slice, Tensor, bool]  # rows, [models, outputs, rows], and whether those are only the best class
+Outputs = tuple[
+    slice, Tensor, bool
+]  # rows, [models, outputs, rows], and whether those are only the best class
 _ROUNDING = 1e-6
 _SKETCH_WIDTH = 2048
 _CACHED_NUMBERS = {"cpu": 2**19, "cuda": 2**27}
@@ -44,7 +45,9 @@ def perceptron_scorer(network: Network, survey: Survey, metric: MetricSpec) -> "
     varying = [*ends.matrix.shapes, *(ends.overrides.matrix.shapes if ends.overrides else ())]
     with network.fixed_randomness():
         perceptron = trace_perceptron(network.forward, network.tensors, [b.inputs for b in batches], varying)
-    if not perceptron or any(key in varying and key not in ends.matrix.shapes for key in perceptron.tensors()):
+    if not perceptron or any(
+        key in varying and key not in ends.matrix.shapes for key in perceptron.tensors()
+    ):
         return None
     # Tracing cannot see arithmetic done outside torch.
     scorer = PerceptronScorer(network, survey, metric, perceptron)

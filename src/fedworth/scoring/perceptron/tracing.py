@@ -96,7 +96,10 @@ def apply_stacked(
 
 
 def trace_perceptron(
-    forward: Callable[[Inputs], Tensor], tensors: Mapping[str, Tensor], batches: Iterable[Inputs], varying: Collection[str]
+    forward: Callable[[Inputs], Tensor],
+    tensors: Mapping[str, Tensor],
+    batches: Iterable[Inputs],
+    varying: Collection[str],
 ) -> Perceptron | None:
     """The layers that `forward` applies, if it is a perceptron in those of its `tensors` that are `varying`.
 

@@ -1,0 +1,90 @@
+"""What each client reached by training alone."""
+
+from collections.abc import Callable
+from functools import cached_property, partial
+
+import torch
+from torch import Tensor
+
+from fedworth.aggregation.mean import normalised
+from fedworth.games.model_game import ModelGame
+from fedworth.run.states import State
+from fedworth.updates import History, ModelBatch
+
+_STACKED_NUMBERS = 2**25
+_MOST_STACKED = 64
+
+
+class SoloRuns:
+    """`weights` are the clients', summed over the rounds. A client without any has no part here."""
+
+    def __init__(self, history: History, game: ModelGame, weights: Tensor) -> None:
+        self._history, self._game, self._weights = history, game, weights
+        self.measured = torch.tensor([client in history.run.solos for client in history.clients]) & (
+            weights > 0
+        )
+        self._places = self.measured.nonzero().flatten().tolist()
+        self._keys = [*history.roles.parameters, *history.roles.buffers]
+
+    @cached_property
+    def scores(self) -> Tensor:
+        """A row for each client. Without a usable solo run it is the lowest of the others' and the baseline."""
+        if mixed := vars(self).get("ensemble"):  # the outputs are at hand already
+            found = mixed(torch.eye(len(self._places), len(self._places) + 1))
+        else:
+            size = min(_MOST_STACKED, max(1, _STACKED_NUMBERS // max(1, self._history.matrix.parameters)))
+            groups = (self._places[start : start + size] for start in range(0, len(self._places), size))
+            found = torch.cat([self._game.scorer.scores(self._batch(group)) for group in groups])
+        found = self._game.finite(found)
+        usable = found[:, 0].isfinite()
+        known = torch.cat([self._game.nobody[None], found[usable]])
+        scores = known[known[:, 0].argmin()].repeat(len(self.measured), 1)
+        scores[self.measured] = found.where(usable[:, None], scores[0])
+        self._usable = self.measured.masked_scatter(self.measured, usable)
+        return scores
+
+    @property
+    def usable(self) -> Tensor:
+        """Which clients have a solo model with a finite score."""
+        _ = self.scores
+        return self._usable
+
+    @cached_property
+    def ensemble(self) -> Callable[[Tensor], Tensor] | None:
+        """Scores means of outputs, from weights on the `measured` clients' models and last the final one."""
+        final = partial(self._trained_part, self._history.run.latest)
+        return self._game.scorer.ensemble([*(partial(self._model, place) for place in self._places), final])
+
+    @cached_property
+    def untrained(self) -> Tensor:
+        """Which clients' solo models have the initial model's parameters."""
+        initial, flags = self._history.run.initial(), torch.zeros_like(self.measured)
+        for place in self._places:
+            model = self._model(place)
+            flags[place] = all(
+                torch.equal(model[k], initial[k].to(model[k])) for k in self._history.roles.parameters
+            )
+        return flags
+
+    def shares(self, coalitions: Tensor) -> Tensor:
+        """[coalitions, clients]: each one's part of the coalition's weight."""
+        return normalised(coalitions * self._weights)
+
+    def dominance(self, coalitions: Tensor) -> Tensor:
+        """[coalitions, clients]: 1 for a client alone, falling to 0 where it weighs as it does among everyone."""
+        among_all = normalised(self._weights)
+        rest = normalised(self._weights).sum() - among_all
+        return ((self.shares(coalitions) - among_all) / rest.clamp_min(1e-300)).clamp(0, 1)
+
+    def _model(self, place: int) -> State:
+        return self._trained_part(partial(self._history.run.solo_model, self._history.clients[place]))
+
+    def _trained_part(self, read: Callable[[], State]) -> State:
+        """What the federation never changed, a solo run may not change either."""
+        state = read()
+        return {key: state[key].to(self._history.roles.dtype) for key in self._keys}
+
+    def _batch(self, places: list[int]) -> ModelBatch:
+        models = list(map(self._model, places))
+        stacks = {key: torch.stack([model[key] for model in models]) for key in self._keys}
+        return ModelBatch.of(self._history.run.initial(), stacks, self._history.roles)
