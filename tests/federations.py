@@ -1,4 +1,4 @@
-"""Small federations, trained and scored the plain way, with none of the package's own code."""
+"""Small federations, trained and scored the plain way, with none of the package's own training."""
 
 import copy
 import itertools
@@ -9,6 +9,9 @@ import torch
 from torch import nn
 
 import fedworth
+from fedworth.results.options import ModelOptions
+from fedworth.scoring.setup import ScoringInputs
+from fedworth.valuation import make_game
 
 FEATURES, CLASSES = 20, 4
 
@@ -81,6 +84,11 @@ def train(
         state = mean(models, weights) if models else state
         history.append((models, weights, state))
     return Trained(model, initial, history)
+
+
+def game(run, model, test=TEST, name="replay", metric="accuracy", baseline="initial", **options):
+    inputs = ScoringInputs(model, test, metric=metric, options=ModelOptions.of(**options))
+    return make_game(run if isinstance(run, fedworth.Run) else fedworth.Run(run), inputs, name, baseline)
 
 
 def skewed(place):

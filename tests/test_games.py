@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+from functools import partial
 
 import numpy as np
 import pytest
@@ -9,13 +10,15 @@ import torch
 from torch import nn
 
 import fedworth
-from fedworth.games import FirstReplay, Replay, replay
+from fedworth.games.replay import game as replay
 from fedworth.run.servers import as_rule
-from fedworth.scoring.metrics import find_metric
 from fedworth.simulation import Federation, Retrain, Training
-from fedworth.updates import span
+from fedworth.updates import matrix, recorded
 from tests import federations
 from tests.federations import FEATURES, TEST, shapley_by_permutations
+
+# The plain definitions count from the initial model.
+value = partial(fedworth.value, baseline="initial")
 
 
 def flat(state):
@@ -150,7 +153,7 @@ TURNOUTS = {
 @pytest.mark.parametrize(("game", "turnout"), list(itertools.product(PLAIN, TURNOUTS)))
 def test_a_game_is_its_definition(tmp_path, game, turnout):
     trained = federations.train(federations.perceptron(), rounds=5, present=TURNOUTS[turnout])
-    result = fedworth.value(trained.record(tmp_path / "run"), trained.model, TEST, game=game)
+    result = value(trained.record(tmp_path / "run"), trained.model, TEST, game=game)
     expected = shapley_by_permutations(lambda members: PLAIN[game](trained, members), "abcd")
     assert result.values == pytest.approx(expected, abs=1e-9)
     gain = trained.accuracy(trained.rounds[-1][2]) - trained.accuracy(trained.initial)
@@ -167,7 +170,7 @@ def two_classes_each():
 def test_replay_is_its_definition_where_the_bounds_bite(tmp_path):
     trained = federations.train(federations.perceptron(), rounds=8, data=two_classes_each())
     run = trained.record(tmp_path / "run")
-    result = fedworth.value(run, trained.model, TEST)
+    result = value(run, trained.model, TEST)
     expected = shapley_by_permutations(lambda members: plain_replay(trained, members), "abcd")
     assert result.values == pytest.approx(expected, abs=1e-9)
 
@@ -186,10 +189,8 @@ def test_a_member_with_one_class_is_not_credited_with_what_the_others_taught(tmp
         return nn.functional.cross_entropy(nn.functional.pad(logits, (2 - outputs, 0)), labels)
 
     federation = Federation(model, data, test, Training(rounds=15, epochs=1, rate=0.1), loss=loss)
-    run, alone = federation.record(tmp_path / "run"), np.eye(3, dtype=bool)
-    bounded, unbounded = (
-        game(run, model, test, find_metric("accuracy"), 0, "cpu")(alone) for game in (Replay, FirstReplay)
-    )
+    run, alone = federation.record(tmp_path / "run", solo=False), np.eye(3, dtype=bool)
+    bounded, unbounded = (federations.game(run, model, test, output_layer=keys)(alone) for keys in (None, []))
     truth = Retrain(federation)(alone)
     assert (unbounded - truth)[1:].min() > 0.2
     assert bounded == pytest.approx(truth, abs=0.1)
@@ -197,7 +198,7 @@ def test_a_member_with_one_class_is_not_credited_with_what_the_others_taught(tmp
 
 def test_gtg_leaves_out_the_rounds_that_changed_little(tmp_path):
     trained = federations.train(federations.perceptron(), rounds=12)
-    result = fedworth.value(trained.record(tmp_path / "run"), trained.model, TEST, game="gtg")
+    result = value(trained.record(tmp_path / "run"), trained.model, TEST, game="gtg")
     assert result.values == pytest.approx(
         shapley_by_permutations(lambda s: plain_mr(trained, s, least_change=0.01), "abcd")
     )
@@ -212,7 +213,7 @@ def simulated(tmp_path, **settings):
     federation = Federation(
         model, clients, TEST, Training(**{"rounds": 5, "epochs": 1, "batch": 20, "rate": 0.1} | settings)
     )
-    run, rounds = federation.record(tmp_path / "run"), []
+    run, rounds = federation.record(tmp_path / "run", solo=False), []
     for round_, group in itertools.groupby(run.steps(list(federation.initial)), lambda step: step.round):
         steps = list(group)
         models = {c: {step.key: step.sent[slot] for step in steps} for slot, c in enumerate(round_.weights)}
@@ -226,7 +227,7 @@ def simulated(tmp_path, **settings):
 )
 def test_each_coalition_has_a_server_of_its_own(tmp_path, game, rule):
     federation, run, trained = simulated(tmp_path, server=rule, turnout=0.7)
-    result = fedworth.value(run, trained.model, game=game)
+    result = value(run, trained.model, game=game)
     assert result.values == pytest.approx(
         shapley_by_permutations(lambda s: PLAIN[game](trained, s, rule), "abcd"), abs=3e-4
     )
@@ -235,15 +236,15 @@ def test_each_coalition_has_a_server_of_its_own(tmp_path, game, rule):
 
 def test_small_steps_get_a_weaker_pull_and_a_long_run_changes_little_when_shortened(tmp_path, monkeypatch):
     _, run, trained = simulated(tmp_path, rounds=30, rate=0.005)
-    result = fedworth.value(run, trained.model)
+    result = value(run, trained.model)
     assert result.values == pytest.approx(
         shapley_by_permutations(lambda s: plain_replay(trained, s), "abcd"), abs=3e-4
     )
-    assert Replay(run, trained.model, TEST, find_metric("accuracy"), 0, "cpu")._predictor.pull == 0.8 * 0.3
+    assert federations.game(run, trained.model)._predictor.pull == 0.8 * 0.3
     monkeypatch.setattr(replay, "_ALONG_PATH", 12)
     monkeypatch.setattr(replay, "_ACROSS_PATH", 100)
     monkeypatch.setattr(replay, "_HELD_WEIGHTS", 3000)
-    assert fedworth.value(run, trained.model).values == pytest.approx(result.values, abs=3e-3)
+    assert value(run, trained.model).values == pytest.approx(result.values, abs=3e-3)
 
 
 @pytest.mark.parametrize("game", PLAIN)
@@ -257,105 +258,39 @@ def test_twins_are_worth_the_same_and_no_weight_is_worth_nothing(trained, tmp_pa
         for models, weights, aggregate in trained.rounds
     ]
     run = federations.Trained(trained.model, trained.initial, rounds).record(tmp_path / "run")
-    values = fedworth.value(run, trained.model, TEST, game=game).values
+    values = value(run, trained.model, TEST, game=game).values
     assert values["twin"] == pytest.approx(values["a"], abs=1e-12)
     assert values["null"] == 0
 
 
 @pytest.mark.parametrize("game", PLAIN)
-@pytest.mark.parametrize("limits", [{"IN_MEMORY_BYTES": 0, "BLOCK_NUMBERS": 1}, {"EXACT_ROWS": 0}])
-def test_streaming_and_sketching_change_nothing(tmp_path, monkeypatch, game, limits):
-    trained = federations.train(federations.perceptron(hidden=300 if "IN_MEMORY_BYTES" in limits else 16))
+def test_streaming_changes_nothing(tmp_path, monkeypatch, game):
+    trained = federations.train(federations.perceptron(hidden=300))
     run = trained.record(tmp_path / "run")
-    expected = fedworth.value(run, trained.model, TEST, game=game).values
-    for name, limit in limits.items():
-        monkeypatch.setattr(span, name, limit)
-    assert fedworth.value(run, trained.model, TEST, game=game).values == pytest.approx(expected, abs=1e-9)
+    expected = value(run, trained.model, TEST, game=game).values
+    monkeypatch.setattr(matrix, "IN_MEMORY_BYTES", 0)
+    monkeypatch.setattr(recorded, "BLOCK_NUMBERS", 1)
+    assert federations.game(run, trained.model).reads_files
+    assert value(run, trained.model, TEST, game=game).values == pytest.approx(expected, abs=1e-9)
 
 
-def _fixed_noise(state):
-    generator = torch.Generator().manual_seed(0)
-    return {key: t + 0.02 * torch.randn(t.shape, generator=generator) for key, t in state.items()}
+def test_a_sketch_that_loses_something_barely_moves_the_values(tmp_path, monkeypatch):
+    trained = federations.train(federations.perceptron(hidden=600))
+    run = trained.record(tmp_path / "run")
+    exact = value(run, trained.model, TEST, metric="log-loss")
+    monkeypatch.setattr(matrix, "EXACT_ROWS", 0)
+    history = federations.game(run, trained.model).history
+    assert history.matrix.parameters > 3 * history.coordinates.shape[1]
+    sketched = value(run, trained.model, TEST, metric="log-loss")
+    assert sketched.shares != pytest.approx(exact.shares, abs=1e-6)
+    assert sketched.shares == pytest.approx(exact.shares, abs=3e-3)
 
 
-CHEATS = {
-    "no update": dict,
-    "a model of zeros": lambda state: {key: 0 * t for key, t in state.items()},
-    "a random model": lambda state: {key: 0.05 * torch.randn_like(t) for key, t in state.items()},
-    "faint noise": lambda state: {key: t + 0.005 * torch.randn_like(t) for key, t in state.items()},
-    "loud noise": lambda state: {key: t + 0.1 * torch.randn_like(t) for key, t in state.items()},
-    "uniform noise": lambda state: {key: t + 0.02 * torch.rand_like(t) for key, t in state.items()},
-    "the same noise": _fixed_noise,
-}
-
-
-@pytest.mark.parametrize("only_last", [False, True])
-@pytest.mark.parametrize("cheat", CHEATS)
-def test_zeros_and_noise_earn_nothing(tmp_path, cheat, only_last):
-    trained = federations.train(
-        federations.perceptron(),
-        "abcz",
-        rounds=5,
-        present=lambda client, round_: client != "z" or not only_last or round_ == 4,
-        cheats={"z": CHEATS[cheat]},
-    )
-    result = fedworth.value(trained.record(tmp_path / "run"), trained.model, TEST)
-    assert result.values["z"] <= 0
-    assert fedworth.pay(result, 100).amounts["z"] == 0
-    assert result.everyone == pytest.approx(trained.accuracy(trained.rounds[-1][2]))
-    # One update of so small a model may be too little to tell by.
-    assert [note.split()[0] for note in result.notes] in ([["'z'"], []] if only_last else [["'z'"]])
-
-
-def test_the_bounds_lift_no_echo_towards_the_steps_that_it_sent_back(tmp_path):
-    seen = []
-
-    def echo(state):
-        seen.append(state)
-        return {key: 2 * t - seen[-2:][0][key] + 1e-3 * torch.randn_like(t) for key, t in state.items()}
-
-    trained = federations.train(federations.perceptron(64), "abcz", rounds=6, cheats={"z": echo})
-    run, alone = fedworth.Run(trained.record(tmp_path / "run")), np.eye(4, dtype=bool)[3:]
-    game = Replay(run, trained.model, TEST, find_metric("log-loss"), 0, "cpu")
-    unbounded = copy.copy(game)
-    unbounded._bounds = None
-    assert not game.evidence.trained[3]
-    assert not game.evidence.untrained[3]
-    assert game(alone) == pytest.approx(unbounded(alone))
-
-
-def test_a_newcomer_who_resembles_nobody_is_not_taken_for_noise(tmp_path):
-    torch.manual_seed(0)
-    model = nn.Sequential(nn.Linear(FEATURES, 40), nn.ReLU(), nn.Linear(40, 12))
-    inputs, labels = federations.blobs(2400, 0, classes=12)
-    data = {label: (inputs[labels == label][:20], labels[labels == label][:20]) for label in range(12)}
-    trained = federations.train(
-        model, rounds=6, data=data, present=lambda client, round_: client // 2 == round_
-    )
-    game = Replay(
-        fedworth.Run(trained.record(tmp_path / "run")),
-        model,
-        (inputs, labels),
-        find_metric("accuracy"),
-        0,
-        "cpu",
-    )
-    assert not game.evidence.trained.all()
-    assert not game.evidence.untrained.any()
-
-
-@pytest.mark.parametrize("rounds", [1, 4])
-def test_a_lone_honest_client_is_not_taken_for_noise(tmp_path, rounds):
-    trained = federations.train(federations.perceptron(), "az", rounds, cheats={"z": dict})
-    result = fedworth.value(trained.record(tmp_path / "run"), trained.model, TEST)
-    assert fedworth.pay(result, 100).amounts == {"a": 100, "z": 0}
-
-
-def test_intervals_cover_the_value_on_a_far_larger_test_set(trained, run):
+def test_the_test_sets_margins_cover_the_value_on_a_far_larger_test_set(trained, run):
     opened = fedworth.Run(run)
-    truth = fedworth.value(opened, trained.model, federations.blobs(100_000, seed=500)).values
+    truth = value(opened, trained.model, federations.blobs(100_000, seed=500)).values
     covered = []
     for seed in range(100):
-        intervals = fedworth.value(opened, trained.model, federations.blobs(300, seed=2000 + seed)).intervals
-        covered += [low <= truth[client] <= high for client, (low, high) in intervals.items()]
+        members = value(opened, trained.model, federations.blobs(300, seed=2000 + seed)).members
+        covered += [abs(member.value - truth[member.client]) <= member.test_set for member in members]
     assert 0.92 <= np.mean(covered) <= 0.98

@@ -5,7 +5,10 @@ import runpy
 import shlex
 from pathlib import Path
 
+import pytest
+
 PAGE = Path(__file__).parents[1] / "docs/how-to-pay.md"
+_FIGURE = re.compile(r"-?\d(?:[\d,]*\d)?(?:\.\d+)?")
 
 
 def test_the_how_to_runs_and_prints_what_it_shows(cli, tmp_path, monkeypatch):
@@ -26,11 +29,30 @@ def test_the_how_to_runs_and_prints_what_it_shows(cli, tmp_path, monkeypatch):
                 continue
             status, out, err = cli(*arguments)
             assert status == shown.startswith("Error"), err
-            for part in shown.split("..."):
-                assert all(_wording(line) in _wording(out + err) for line in part.splitlines()), command
+            for line in (line for part in shown.split("...") for line in part.splitlines()):
+                assert _shows(out + err, line), (command, line)
     assert commands >= 9
 
 
-def _wording(text):
-    """Figures differ a little between machines."""
-    return re.sub(r"[-\d.,%\s─]+", "", text)
+def _shows(printed, line):
+    """The same words, and figures within 2% or two units of their last digit, as machines differ."""
+    words, figures = _FIGURE.split(line), _FIGURE.findall(line)
+    pattern = f"({_FIGURE.pattern})".join(re.escape(_squeezed(part)) for part in words).replace(r"\ ", " ?")
+    return any(
+        all(map(_is_close, match.groups(), figures)) for match in re.finditer(pattern, _squeezed(printed))
+    )
+
+
+def _is_close(found, shown):
+    number, unit = float(shown.replace(",", "")), 10.0 ** -len(shown.partition(".")[2]) * ("." in shown)
+    return float(found.replace(",", "")) == pytest.approx(number, rel=0.02 * ("." in shown), abs=2 * unit)
+
+
+def _squeezed(text):
+    return re.sub(r"[\s─]+", " ", text)
+
+
+def test_a_wrong_figure_is_noticed():
+    assert _shows("East  0.2778  16,901.44", "East 0.2779 16,905.00")
+    assert not _shows("East  0.2778  16,901.44", "East 0.2778 18,901.44")
+    assert not _shows("in 7 of its 8 rounds", "in 6 of its 8 rounds")

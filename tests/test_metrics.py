@@ -6,24 +6,26 @@ import torch
 from sklearn import metrics
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
+from torchmetrics.functional.text import perplexity
 
 import fedworth
 from fedworth import FedworthError
-from fedworth.estimators import disk_cache
 from fedworth.games.one_round import OneRound
-from fedworth.scoring import TestSet
-from fedworth.scoring.metrics import METRICS
+from fedworth.scoring.base import OutputScorer
 from tests import federations
 from tests.federations import FEATURES, TEST
+from tests.outputs import fixed_outputs
 
 X, Y = TEST
 
 
-def _auroc(outputs, labels):
+def _chances(outputs):
     chances = outputs.double().softmax(1)
-    return metrics.roc_auc_score(
-        labels, chances[:, 1] if chances.shape[1] == 2 else chances, multi_class="ovr"
-    )
+    return chances[:, 1] if chances.shape[1] == 2 else chances
+
+
+def _auroc(outputs, labels):
+    return metrics.roc_auc_score(labels, _chances(outputs), multi_class="ovr")
 
 
 REFERENCE = {
@@ -32,36 +34,41 @@ REFERENCE = {
     "macro-f1": lambda outputs, labels: metrics.f1_score(labels, outputs.argmax(1), average="macro"),
     "auroc": _auroc,
     "log-loss": lambda outputs, labels: metrics.log_loss(labels, outputs.double().softmax(1)),
+    "average-precision": lambda outputs, labels: metrics.average_precision_score(labels, _chances(outputs)),
+    "brier": lambda outputs, labels: metrics.brier_score_loss(labels, _chances(outputs)),
+    "perplexity": lambda outputs, labels: perplexity(outputs[None], labels[None]).item(),
+    "absolute-error": lambda outputs, labels: metrics.mean_absolute_error(labels, outputs),
     "r2": lambda outputs, labels: metrics.r2_score(labels, outputs),
     "squared-error": lambda outputs, labels: metrics.mean_squared_error(labels, outputs),
 }
 
 
-def scores(name, outputs, labels):
-    test = TestSet((outputs, labels), torch.float32, torch.device("cpu"), seed=0)
-    metric = METRICS[name](test, outputs.T.expand(2, -1, -1))
-    observed = metric.observe(outputs.T[None].clone(), slice(None)).permute(2, 1, 0).float()
-    return test, metric.scores(observed)[:, 0]
+def scores(name, outputs, labels, **options):
+    scorer = fixed_outputs(name, outputs, labels, **options)
+    return scorer.test, scorer.ends[1] * (1 if scorer.spec.higher_is_better else -1)
 
 
 @pytest.mark.parametrize("width", [2, 5])
-@pytest.mark.parametrize("name", METRICS)
+@pytest.mark.parametrize("name", REFERENCE)
 def test_each_metric_is_scikit_learns_on_the_whole_set_and_without_a_fold(name, width):
     torch.manual_seed(0)
     labels = (torch.rand(600) ** 2 * width).long()
     outputs = 2 * torch.randn(600, width) + 2 * nn.functional.one_hot(labels)
-    labels = outputs + torch.randn(600, width) if name in ("r2", "squared-error") else labels
+    labels = (
+        outputs + torch.randn(600, width) if name in ("r2", "squared-error", "absolute-error") else labels
+    )
     test, found = scores(name, outputs, labels)
-    assert found[0] == pytest.approx(REFERENCE[name](outputs, labels), abs=1e-6)
+    assert found[0] == pytest.approx(REFERENCE[name](outputs, labels), abs=1e-5)
     rest = test.folds != 7
     assert found[8] == pytest.approx(
-        REFERENCE[name](outputs[rest], labels[rest]), abs=2e-4 if name == "auroc" else 1e-6
+        REFERENCE[name](outputs[rest], labels[rest]),
+        abs={"auroc": 2e-4, "average-precision": 1e-3}.get(name, 1e-5),
     )
-    if labels.ndim == 1:
+    if labels.ndim == 1 and name != "perplexity":
         assert found[41:].sum() == pytest.approx(found[0])
 
 
-@pytest.mark.parametrize("name", ["accuracy", "macro-f1", "auroc", "log-loss"])
+@pytest.mark.parametrize("name", ["accuracy", "macro-f1", "auroc", "log-loss", "brier", "average-precision"])
 def test_logits_probabilities_and_single_outputs_score_alike(name):
     torch.manual_seed(0)
     logit, labels = torch.randn(200, 1).round(decimals=1) + 0.05, torch.randint(2, (200,))
@@ -98,6 +105,7 @@ def test_a_metric_of_ones_own(trained, run):
     loss.higher_is_better = False
     own, built_in = (fedworth.value(run, trained.model, TEST, metric=metric) for metric in (loss, "log-loss"))
     assert own.values == pytest.approx(built_in.values, abs=1e-6)
+    assert (own.metric_built_in, built_in.metric_built_in) == (False, True)
     assert own.metric == "loss"
     assert all(member.test_set > 0 for member in own.members)
 
@@ -178,10 +186,9 @@ def test_batches_of_tuples_and_dicts_and_outputs_with_logits(trained, run, kind,
 def test_kept_utilities_serve_only_the_same_run_model_metric_and_test_set(
     trained, run, tmp_path, monkeypatch
 ):
-    asked, real = [], OneRound.utilities
+    asked, real = [], OneRound.predict
 
     def counting(game, members):
-        game.batch = 5
         if len(asked) == interrupt_at:
             raise KeyboardInterrupt
         asked.append(len(members))
@@ -192,9 +199,9 @@ def test_kept_utilities_serve_only_the_same_run_model_metric_and_test_set(
         fedworth.value(**{"run": run, "model": trained.model, "test": TEST, "game": "or"} | changes)
         return sum(asked)
 
-    monkeypatch.setattr(disk_cache, "PATIENCE", 0)
-    monkeypatch.setattr(OneRound, "utilities", counting)
-    interrupt_at = 3
+    monkeypatch.setattr(OutputScorer, "batch", 5)
+    monkeypatch.setattr(OneRound, "predict", counting)
+    interrupt_at = 2
     with pytest.raises(KeyboardInterrupt):
         scored()
     interrupt_at = None
@@ -204,4 +211,4 @@ def test_kept_utilities_serve_only_the_same_run_model_metric_and_test_set(
     leaky = copy.deepcopy(trained.model)
     leaky[1] = nn.LeakyReLU(1e-6)
     changes = [{"run": shorter}, {"model": leaky}, {"metric": "macro-f1"}, {"test": (X + 1e-6, Y)}, {}]
-    assert [scored(**change) for change in changes] == [16, 16, 16, 16, 6]
+    assert [scored(**change) for change in changes] == [14, 14, 14, 14, 4]

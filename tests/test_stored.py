@@ -12,7 +12,9 @@ STORED = Path(__file__).parent / "stored"
 
 def test_a_run_of_version_1_is_valued_as_it_was():
     saved = fedworth.Result.load(STORED / "result.json")
-    again = fedworth.value(STORED / "run", game="or", estimator="surrogate", budget=20, policy=saved.policy)
+    again = fedworth.value(
+        STORED / "run", game="or", baseline="initial", estimator="surrogate", budget=20, policy=saved.policy
+    )
     assert (again.run, again.test_sha256, again.agreed_policy) == (
         saved.run,
         saved.test_sha256,

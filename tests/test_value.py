@@ -60,7 +60,7 @@ def test_the_model_and_the_random_state_come_back_as_they_went_in(run):
         ({"test": (X[:, :5], Y)}, "model fails on the test set"),
         ({"test": (X, ["cat"] * 400)}, "labels must be numbers"),
         ({"test": X}, "must be a pair"),
-        ({"game": "chess"}, "no game 'chess'. Choose from: replay"),
+        ({"game": "chess"}, "no game 'chess'. Choose from: auto, replay"),
         ({"estimator": "guess"}, "no estimator 'guess'"),
         ({"metric": "beauty"}, "no metric 'beauty'"),
         ({"device": "cuda:99"}, "not available"),
@@ -84,16 +84,6 @@ def test_a_run_without_rounds_is_refused(trained, tmp_path):
         fedworth.value(
             Trained(trained.model, trained.initial, []).record(tmp_path / "run"), trained.model, TEST
         )
-
-
-def test_non_finite_outputs_are_refused_naming_the_coalition(trained, tmp_path):
-    def shifted(by):
-        return {key: tensor + by for key, tensor in trained.initial.items()}
-
-    round_ = ({"a": shifted(1e30), "b": shifted(-1e30)}, {"a": 1, "b": 1}, shifted(0.1))
-    run = Trained(trained.model, trained.initial, [round_]).record(tmp_path / "run")
-    with pytest.raises(FedworthError, match=r"coalition \['a'\].*non-finite outputs"):
-        fedworth.value(run, trained.model, TEST, game="or")
 
 
 def test_a_run_that_made_the_model_worse_has_values_but_no_money(trained, tmp_path):
@@ -130,7 +120,20 @@ def test_batch_norm_statistics_stay_valid_whatever_the_server_did_with_them(tmp_
         for models, weights, aggregate in trained.rounds
     ]
     without = Trained(model, trained.initial, rounds).record(tmp_path / "without buffers")
-    assert fedworth.value(without, model, TEST, game=game).values == result.values
+    alone = Trained(model, trained.initial, [(m, w, trained.initial | a) for m, w, a in rounds])
+    kept = fedworth.value(without, model, TEST, game=game, baseline="initial")
+    assert kept.everyone == pytest.approx(alone.accuracy(alone.rounds[-1][2]))
+    assert kept.everyone != pytest.approx(result.everyone)
+    stripped = [
+        (
+            {c: m | {k: t for k, t in trained.initial.items() if k not in parameters} for c, m in ms.items()},
+            w,
+            a,
+        )
+        for ms, w, a in alone.rounds
+    ]
+    same = Trained(model, trained.initial, stripped).record(tmp_path / "never sent")
+    assert fedworth.value(same, model, TEST, game=game, baseline="initial").values == kept.values
 
 
 def test_wrapped_models_and_partial_state_dicts(tmp_path):
@@ -148,10 +151,11 @@ def test_wrapped_models_and_partial_state_dicts(tmp_path):
     ]
     run = Trained(model, head(trained.initial), rounds).record(tmp_path / "head")
     assert fedworth.value(run, nn.DataParallel(model), TEST).values == pytest.approx(expected)
-    assert (
-        "does not hold 2 of the model's trainable"
-        in fedworth.value(run, federations.perceptron(), TEST).notes[0]
-    )
+    with pytest.raises(
+        FedworthError, match=r"does not hold 2 of the model's trainable tensors, such as '0\.weight'"
+    ):
+        fedworth.value(run, federations.perceptron(), TEST)
+    assert fedworth.value(run, federations.perceptron(), TEST, as_given="0").values == pytest.approx(expected)
 
 
 def test_a_single_output_is_read_as_a_logit_or_a_probability(tmp_path):

@@ -11,7 +11,7 @@ import ray
 from ray.cluster_utils import Cluster
 
 import fedworth
-from fedworth.estimators import Game, Recipe
+from fedworth.estimators import Game, GameSpec
 from fedworth.games import GAMES
 from fedworth.simulation import Retrain, Training, federate
 
@@ -26,13 +26,13 @@ class Fragile(Game):
     def __init__(self, remote=False):
         self.remote = remote
 
-    def recipe(self):
+    def spec(self):
         def build(folder, device):
             with (HERE / "builds").open("a") as log:
                 print(os.getpid(), ray.get_runtime_context().get_node_id(), file=log)
             return Fragile(remote=True)
 
-        return Recipe(build)
+        return GameSpec(build)
 
     def scores(self, coalitions):
         if self.remote:

@@ -71,10 +71,8 @@ class ModelGame(Game):
             raise FedworthError(f"Coalitions must have the shape [coalitions, {len(self.clients)}].")
         asked = torch.tensor(coalitions)
         # Split by round, the step from the initial model to the baseline falls in the first.
-        by_round = (
-            torch.eye(1, len(self.rounds))[0] * (self.nobody[0] - self.initial[0]) if self.rounds else []
-        )
-        scores = torch.cat([self.nobody, torch.as_tensor(by_round)]).repeat(len(asked), 1)
+        by_round = torch.eye(1, len(self.rounds), dtype=torch.float64)[0] * (self.nobody[0] - self.initial[0])
+        scores = torch.cat([self.nobody, by_round]).repeat(len(asked), 1)
         if (weighted := asked[:, self.weights > 0].any(1)).any():
             with full_precision():
                 scores[weighted] = self.finite(self.utilities(asked[weighted]))

@@ -24,7 +24,7 @@ def settled_terms(policy: Policy, asked: Mapping[str, Any], function_name: str, 
 
     `function_name` is that of the caller's metric or, if it `evaluates`, of that function.
     """
-    terms = {}
+    terms: dict[str, Any] = {}
     for term, wish in asked.items():
         agreed = getattr(policy, term)
         wish = as_baseline(wish) if term == "baseline" and wish is not None else wish

@@ -66,7 +66,9 @@ class ScoringSetup:
                     if self._layout
                     else self._model(self.test.batches[0].first(2))[0].numel()
                 )
-        self.roles = self._roles(changed, outputs)
+        self.roles = self._roles(
+            changed, None if self._model and self._layout and self._layout.hard else outputs
+        )
 
     @property
     def has_exclusive_classes(self) -> bool:

@@ -27,7 +27,7 @@ class TestSet:
     def __init__(self, source: Any, seed: int, next_token: bool = False) -> None:
         self.batches = self._as_read = read_batches(source, "test set", seed, next_token)
         self.batches_were_chosen = comes_in_batches(source)
-        self.rows = self.batches[-1].rows.stop
+        self.rows: int = self.batches[-1].rows.stop
         if self.rows < 2:
             raise FedworthError("The test set has one row. Values and their intervals need at least two.")
         self.fold_count = min(FOLDS, self.rows)

@@ -48,7 +48,9 @@ class History:
         coefficients[1, rows_of_global(self.rounds, len(self.rounds))] = 1
         latest = torch.zeros_like(coefficients)
         latest[[0, 1], [0, self.rounds[-1].step]] = 1
-        return ModelBatch(self.matrix, coefficients, self._buffers and ModelBatch(self._buffers, latest))
+        return ModelBatch(
+            self.matrix, coefficients, ModelBatch(self._buffers, latest) if self._buffers else None
+        )
 
     def buffers(self, coalitions: Tensor, rounds: slice = slice(None)) -> ModelBatch | None:
         """Each coalition's mean in the last round that any of its members joined, or the server's if all did.

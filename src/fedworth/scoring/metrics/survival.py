@@ -59,8 +59,8 @@ class Concordance(Metric):
 def _times_and_events(labels: NDArray[np.float64]) -> tuple[NDArray[np.float64], NDArray[np.bool_]]:
     if len(labels) == 1:
         return labels[0], np.ones(labels.shape[1], bool)
-    binary = np.isin(labels, (0, 1)).all(axis=1)
-    if len(labels) != 2 or not binary.any():
+    binary = [np.isin(column, (0, 1)).all() for column in labels]
+    if len(labels) != 2 or not any(binary):
         raise FedworthError(
             "The c-index needs labels of two columns: the time, and 1 for an event or 0 if it was censored."
         )

@@ -34,7 +34,7 @@ class Network(Model):
         self._output: str | None = None  # which of several returned tensors is scored
         self.module.to(self.device, self.dtype).eval()
         if self.next_token:
-            self.module.config.use_cache = False  # type: ignore[union-attr,assignment]
+            self.module.config.use_cache = False  # type: ignore[union-attr]
         # Some layers fold one weight into another when they leave training mode, as LoRA's can.
         self.prepares_for_eval = any(
             type(part).train is not nn.Module.train for part in self.module.modules()
@@ -51,10 +51,16 @@ class Network(Model):
                     f"The model does not match the run: {key!r} has the shape {list(tensor.shape)} "
                     f"in the model and {list(initial[key].shape)} in the run."
                 )
-        live = set(map(id, chain(self.module.parameters(), self.module.buffers())))
+        live = [*self.module.parameters(), *self.module.buffers()]
+        ids = set(map(id, live))
         # What a module's own state_dict() makes up, only its own load_state_dict() can put back.
-        self._indirect = {key: name for key, name in names.items() if id(self.tensors[key]) not in live}
+        self._indirect = {key: name for key, name in names.items() if id(self.tensors[key]) not in ids}
         self.prepares_for_eval |= bool(self._indirect)
+        self.recorded = set(map(id, self.tensors.values()))  # the module's tensors that the run sets
+        if self._indirect:
+            before = [tensor.clone() for tensor in live]
+            self.load({key: initial[key] + 1 for key in self._indirect if initial[key].is_floating_point()})
+            self.recorded |= {id(new) for new, old in zip(live, before, strict=True) if not new.equal(old)}
         self.load(initial)
 
     def parameters_and_buffers(self, keys: list[str]) -> tuple[list[str], list[str]]:
@@ -69,6 +75,7 @@ class Network(Model):
             [key for identity, key in reversed(distinct.items()) if identity not in trained],
         )
 
+    @torch.no_grad()
     def adopt(self, test: TestSet, output: str | None) -> TestSet:
         """The test set on the device, in types and batches that the module takes. Settles which output counts."""
         failures = []
@@ -122,13 +129,11 @@ class Network(Model):
         return float(counter.get_total_flops()) / len(batch)
 
     def ingredients(self) -> Iterator[object]:
-        recorded = set(map(id, self.tensors.values()))
         yield self.module
         yield from (
-            t for t in chain(self.module.parameters(), self.module.buffers()) if id(t) not in recorded
+            t for t in chain(self.module.parameters(), self.module.buffers()) if id(t) not in self.recorded
         )
 
-    @torch.no_grad()
     def _returned(self, inputs: Inputs) -> dict[str, Tensor]:
         given = ", ".join(f"{tensor.dtype} {list(tensor.shape)}" for tensor in inputs)
         with refusing(f"The model fails on the test set ({given})", Exception):

@@ -13,7 +13,7 @@ from fedworth.updates.roles import matching
 
 def check_unrecorded(network: Network, sample: Batch, as_given: Sequence[str]) -> None:
     """Refuse a model in which training changes something that never reached the run."""
-    module, recorded = network.module, set(map(id, network.tensors.values()))
+    module, recorded = network.module, network.recorded
     parameters = {name: p for name, p in module.named_parameters() if id(p) not in recorded}
     buffers = [n for n, b in module.named_buffers() if id(b) not in recorded and b.is_floating_point()]
     allowed = set(matching([*parameters, *buffers], as_given, "as_given", "the model's unrecorded tensors"))

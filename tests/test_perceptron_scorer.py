@@ -9,11 +9,12 @@ from torch import nn
 from torch.nn import functional
 
 import fedworth
-from fedworth.games import Replay
-from fedworth.scoring import Network, choice, fused, perceptron, tuning
-from fedworth.scoring.inputs import Inputs
-from fedworth.scoring.metrics import find_metric
+from fedworth.scoring.inputs import Batch, Inputs
+from fedworth.scoring.module import tuning
+from fedworth.scoring.module.network import Network
 from fedworth.scoring.module.output_layer import output_layer
+from fedworth.scoring.perceptron import fused
+from fedworth.scoring.perceptron import scorer as perceptron
 from fedworth.scoring.perceptron.low_rank import factorise
 from tests import federations
 from tests.federations import CLASSES, FEATURES, TEST, shapley_by_permutations
@@ -88,13 +89,13 @@ LOOKALIKES = {
 def both_ways(tmp_path, monkeypatch, model, test, game, metric="accuracy"):
     run = federations.train(model, "abcde", rounds=3).record(tmp_path / "run")
     chosen = fedworth.value(run, model, test, game=game, metric=metric)
-    monkeypatch.setattr(choice, "trace_perceptron", lambda *_: None)
+    monkeypatch.setattr(perceptron, "trace_perceptron", lambda *_: None)
     return chosen, fedworth.value(run, model, test, game=game, metric=metric)
 
 
 @pytest.mark.parametrize("game", ["or", "replay"])
 @pytest.mark.parametrize("name", PERCEPTRONS)
-def test_perceptrons_get_the_tuned_evaluator_and_the_same_values(tmp_path, monkeypatch, name, game):
+def test_perceptrons_get_the_quick_scorer_and_the_same_values(tmp_path, monkeypatch, name, game):
     torch.manual_seed(0)
     tuned, general = both_ways(tmp_path, monkeypatch, PERCEPTRONS[name](), TEST, game)
     assert (tuned.evaluator, general.evaluator) == ("perceptron", "general")
@@ -130,9 +131,9 @@ def test_a_linear_model_gets_the_same_values_where_bounds_change_only_some_coali
     monkeypatch.setattr("fedworth.updates.batch.BLOCK_NUMBERS", 300)
     tuned = valued().utilities
     monkeypatch.undo()
-    monkeypatch.setattr(choice, "trace_perceptron", lambda *_: None)
+    monkeypatch.setattr(perceptron, "trace_perceptron", lambda *_: None)
     assert tuned == pytest.approx(valued().utilities, abs=1e-5)
-    monkeypatch.setattr(Replay, "output_layer", lambda _: [])
+    valued = partial(valued, output_layer=[])
     assert 0 < sum(abs(utility - tuned[name]) > 1e-4 for name, utility in valued().utilities.items()) < 14
 
 
@@ -158,7 +159,8 @@ def declared_backwards():
 )
 def test_the_output_layer_is_the_last_matrix_used(case):
     model, expected = case()
-    assert output_layer(Network(model, model.state_dict(), "cpu"), Inputs((TEST[0][:4],))) == expected
+    network, sample = Network(model, model.state_dict(), "cpu"), Batch(Inputs((TEST[0][:4],)), TEST[1][:4])
+    assert output_layer(network, sample, network(sample).shape[1]) == expected
 
 
 def test_the_compiled_kernel_breaks_ties_as_argmax_does_and_reports_overflow():
@@ -169,16 +171,18 @@ def test_the_compiled_kernel_breaks_ties_as_argmax_does_and_reports_overflow():
 
 
 @pytest.mark.parametrize("name", LOOKALIKES)
-def test_lookalikes_get_the_general_evaluator(tmp_path, name):
+def test_lookalikes_get_the_general_scorer(tmp_path, name):
     torch.manual_seed(0)
     trained = federations.train(LOOKALIKES[name](), "ab", rounds=2)
     result = fedworth.value(trained.record(tmp_path / "run"), trained.model, federations.blobs(1100, seed=7))
     assert result.evaluator == "general"
 
 
-def test_the_general_evaluator_is_a_plain_loop(tmp_path):
+def test_the_general_scorer_is_a_plain_loop(tmp_path):
     trained = federations.train(hooked(), "abc")
-    result = fedworth.value(trained.record(tmp_path / "run"), trained.model, TEST, game="or")
+    result = fedworth.value(
+        trained.record(tmp_path / "run"), trained.model, TEST, game="or", baseline="initial"
+    )
     assert result.values == pytest.approx(shapley_by_permutations(lambda s: plain_or(trained, s), "abc"))
 
 
@@ -195,7 +199,9 @@ class Convolved(nn.Module):
 def test_convolutions_work_whether_or_not_the_model_takes_channels_last(tmp_path, flatten):
     torch.manual_seed(0)
     trained = federations.train(Convolved(flatten), "abc")
-    result = fedworth.value(trained.record(tmp_path / "run"), trained.model, TEST, game="or")
+    result = fedworth.value(
+        trained.record(tmp_path / "run"), trained.model, TEST, game="or", baseline="initial"
+    )
     assert result.values == pytest.approx(shapley_by_permutations(lambda s: plain_or(trained, s), "abc"))
 
 
@@ -211,26 +217,35 @@ def test_batches_are_cut_to_fit_the_cache_only_if_no_output_changes(
     tmp_path, monkeypatch, build, rows_at_once
 ):
     trained = federations.train(build(), "abc")
-    given = (
-        fedworth.Run(trained.record(tmp_path / "run")),
-        trained.model,
-        TEST,
-        find_metric("accuracy"),
-        0,
-        "cpu",
-    )
-    expected = fedworth.shapley(Replay(*given)).values
+    run = trained.record(tmp_path / "run")
+    expected = fedworth.shapley(federations.game(run, trained.model)).values
     monkeypatch.setattr(tuning, "_CACHED_NUMBERS", 50 * FEATURES)
-    game = Replay(*given)
-    assert game.evaluator.network.rows_at_once == rows_at_once
+    game = federations.game(run, trained.model)
+    assert game.scorer.model.rows_at_once == rows_at_once
     assert fedworth.shapley(game).values == pytest.approx(expected)
 
 
 def test_the_low_rank_shortcut_barely_moves_the_shares(tmp_path, monkeypatch):
+    ranks = []
+
+    def spy(coefficients, *others):
+        factors = factorise(coefficients, *others)
+        ranks.append((len(factors[1]), torch.linalg.matrix_rank(coefficients)) if factors else None)
+        return factors
+
     monkeypatch.setattr(perceptron, "SMALL_JOB", 0)
-    tuned, general = both_ways(
-        tmp_path, monkeypatch, federations.perceptron(), federations.blobs(5000, 3), "replay"
-    )
+    monkeypatch.setattr(perceptron, "factorise", spy)
+    torch.manual_seed(0)
+    # Mixing pays only where a first layer has many inputs and there are many models.
+    wide = nn.Linear(FEATURES, 300).requires_grad_(False)
+    model = nn.Sequential(wide, nn.Tanh(), nn.Linear(300, 16), nn.ReLU(), nn.Linear(16, CLASSES))
+    run = federations.train(model, "abcdefgh", rounds=6).record(tmp_path / "run")
+    tuned = fedworth.value(run, model, TEST, metric="log-loss")
+    kept, full = ranks[-1]
+    assert kept < full
+    monkeypatch.setattr(perceptron, "trace_perceptron", lambda *_: None)
+    general = fedworth.value(run, model, TEST, metric="log-loss")
+    assert tuned.shares != pytest.approx(general.shares, abs=1e-8)
     assert tuned.shares == pytest.approx(general.shares, abs=3e-4)
     assert tuned.everyone == general.everyone
 
@@ -251,7 +266,7 @@ def test_tied_outputs_go_to_the_first_class_as_in_argmax(tmp_path):
     model = nn.Linear(FEATURES, CLASSES)
     model.load_state_dict({key: 0 * tensor for key, tensor in model.state_dict().items()})
     result = fedworth.value(federations.train(model, "ab").record(tmp_path / "run"), model, TEST)
-    assert result.nobody == pytest.approx((TEST[1] == 0).double().mean().item())
+    assert result.initial == pytest.approx((TEST[1] == 0).double().mean().item())
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
