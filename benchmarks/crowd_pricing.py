@@ -53,8 +53,8 @@ def main(count):
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "devices.csv")
         table.to_csv(path, index_label="device")
-        command = [sys.executable, "-m", "fedworth", "crowd", "plan", path, "--beta", str(server.beta)]
-        command += ["--min-devices", str(wanted)]
+        command = [sys.executable, "-m", "fedworth", "crowd", "plan", path, "--worth", "theta"]
+        command += ["--beta", str(server.beta), "--min-devices", str(wanted)]
         for name, more in {"plan": [], "plan --out": ["--out", Path(folder, "plan.csv")]}.items():
             _, seconds = timed(
                 lambda more=more: subprocess.run(command + more, check=True, capture_output=True)

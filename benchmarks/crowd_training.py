@@ -3,7 +3,6 @@
 Usage: python benchmarks/crowd_training.py MNIST_FOLDER
 """
 
-import math
 import sys
 import time
 
@@ -69,7 +68,7 @@ def rounds_against_theta(inputs, labels, loss, penalty, epsilon=1e-4):
     devices = {k: (inputs[k::20], labels[k::20]) for k in range(20)}
     fits = [crowd.train(devices, loss, theta, penalty=penalty, tolerance=epsilon) for theta in THETAS]
     rounds = [len(fit.history) for fit in fits]
-    constant = rounds[0] * (1 - THETAS[0]) / math.log(1 / epsilon)
+    constant = crowd.rounds_constant(rounds[0], THETAS[0], epsilon)
     print(f"{loss}, penalty {penalty:g}; equation 3's constant is {constant:.2f}, set at θ = {THETAS[0]}")
     print("  measured  ", *(f"{count:6}" for count in rounds))
     print("  equation 3", *(f"{bound:6.0f}" for bound in crowd.rounds_needed(THETAS, epsilon, constant)))

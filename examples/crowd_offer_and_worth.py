@@ -18,7 +18,7 @@ from fedworth.studies.crowd_recording import record
 
 market = crowd.read_market(Path(__file__).with_name("crowd_devices.csv"))
 threshold = crowd.optimal_accuracy(devices=len(market)).theta
-plan = crowd.plan(market, threshold=threshold, min_devices=6, server=crowd.Server(beta=50))
+plan = crowd.plan(market, threshold=threshold, min_devices=6, server=crowd.DataWorth(beta=50))
 print(*crowd.describe_plan(plan), sep="\n")
 
 images, digits = load_digits(return_X_y=True)
@@ -31,7 +31,7 @@ y = np.where(owners == "laptop-1", rng.integers(2, size=len(y)), y)
 data = {name: (x[owners == name], y[owners == name]) for name in market.names}
 
 with tempfile.TemporaryDirectory() as folder:
-    fit = record(Path(folder, "run"), data, "svm", plan.asked, max_rounds=plan.rounds)
+    fit = record(Path(folder, "run"), data, "svm", plan.asked, max_rounds=15)
     result = fedworth.value(Path(folder, "run"), torch.nn.Linear(64, 1), (x_test, y_test))
 earned = fedworth.pay(result.values, f"{plan.total_cost:.2f}").amounts
 offered = dict(zip(market.names, plan.rewards, strict=True))

@@ -39,7 +39,11 @@ def rows():
 
 
 def test_rounds_and_threshold(crowd, tmp_path):
-    assert crowd("rounds", 0.1, 0.5, "--json")["rounds"] == [8, 14]
+    assert crowd("rounds", 0.1, 0.5, "--constant", 1, "--json")["rounds"] == [8, 14]
+    assert crowd("rounds", 0.5, 0.75, "--pilot-rounds", 40, "--pilot-theta", 0.5, "--json")["rounds"] == [
+        40,
+        80,
+    ]
     assert crowd("threshold", "--json")["theta"] == pytest.approx(0.534242470)
     (tmp_path / "measured.csv").write_text("Device;Theta\na;0,2\nb;0,3\nc;0,9\n")
     out = crowd("threshold", tmp_path / "measured.csv", "--plot", tmp_path / "utility.svg")
@@ -64,6 +68,32 @@ def test_a_plan_in_words_in_json_and_on_disk(crowd, cli, tmp_path):
     assert (tmp_path / "rate.png").read_bytes().startswith(b"\x89PNG")
     assert "already exists" in cli("crowd", *command, *files)[2]
     assert crowd(*command, *files, "--overwrite") == words
+
+
+def test_the_example_recruits_a_federation_and_the_worth_of_theta_alone_one_device(crowd):
+    assert crowd("plan", DEVICES, "--json")["admitted"] == 5
+    alone = crowd("plan", DEVICES, "--worth", "theta", "--json")
+    assert alone["admitted"] == 1
+    assert alone["server_utility"] + alone["total_cost"] == pytest.approx(
+        10 * (1 - 10 ** (-3 * (1 - alone["worst_theta"])))
+    )
+
+
+@pytest.mark.parametrize("command", [("plan", DEVICES), ("threshold",)])
+def test_rounds_are_given_only_with_a_constant(crowd, command):
+    assert "round" not in crowd(*command).lower()
+    assert crowd(*command, "--json")["rounds"] is None
+    assert " rounds" in crowd(*command, "--constant", 12)
+
+
+def test_a_training_measures_the_constant_that_gives_its_rounds(crowd, rows, tmp_path):
+    rows.to_csv(tmp_path / "rows.csv", index=False)
+    command = "train", tmp_path / "rows.csv", "--theta", 0.3, "--tolerance", 1e-4
+    fit = crowd(*command, "--json")
+    planned = crowd("rounds", 0.3, "--epsilon", 1e-4, "--constant", fit["constant"], "--json")
+    assert planned["rounds"] == [len(fit["rounds"])]
+    assert f"--constant {fit['constant']:.4g}" in crowd(*command)
+    assert crowd(*command, "--max-rounds", 1, "--json")["constant"] is None
 
 
 def test_training_follows_a_saved_plan(crowd, rows, tmp_path):
@@ -93,6 +123,13 @@ def test_an_svm_takes_named_classes(crowd, cli, rows, tmp_path):
         (["threshold", "--devices", 2, "--zeta", -1], "Nobody would join"),
         (["threshold", "--plot", "utility.txt"], "must end in one of"),
         (["rounds", 1], "below 1"),
+        (["rounds", 0.5], "Rounds depend on the task"),
+        (["rounds", 0.5, "--pilot-rounds", 9], "takes both"),
+        (["threshold", "--pilot-theta", 0.5, "--constant", 2], "Give them or --constant"),
+        (["plan", DEVICES, "--worth", "gold"], "Choose from: data, theta"),
+        (["plan", DEVICES, "--point-worth", 5], "need --pilot"),
+        (["plan", DEVICES, "--pilot", DEVICES], "Say with --point-worth"),
+        (["plan", DEVICES, "--pilot", DEVICES, "--point-worth", 5], "is not a fedworth result"),
         (["plan", DEVICES, "--rate", 0], "Nobody would join"),
         (["plan", DEVICES, "--out", DEVICES], "is the table of devices"),
         (["plan", DEVICES, "--out", "plan.xlsx"], "must end in .csv"),

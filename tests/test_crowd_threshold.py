@@ -45,7 +45,7 @@ def test_reference_values(setting, expected):
 @given(settings, st.none() | st.integers(13, 80))
 def test_the_threshold_beats_a_fine_grid(setting, max_rounds):
     devices, gamma, eta, zeta, low, high = setting
-    best = optimal_accuracy(*setting, max_rounds=max_rounds)
+    best = optimal_accuracy(*setting, max_rounds=max_rounds, constant=1)
     grid = np.linspace(low, min(high, 1 - math.log(1000) / (max_rounds or math.inf)), 20_001)
     utilities = equation_4(grid, devices * (grid - low) / (high - low), gamma, eta, zeta)
     assert best.objective >= utilities.max() - 1e-9
@@ -70,7 +70,7 @@ def test_the_closed_form_is_the_root_of_equation_5(setting):
 @given(st.lists(st.floats(0, 1).map(lambda x: round(x, 2)), max_size=30), st.none() | st.integers(10, 50))
 def test_a_measured_threshold_beats_a_fine_grid(measured, max_rounds):
     measured = np.array([0.3, *measured])
-    best = optimal_accuracy(measured=measured, eta=2, max_rounds=max_rounds)
+    best = optimal_accuracy(measured=measured, eta=2, max_rounds=max_rounds, constant=1)
     grid = np.linspace(measured.min(), 1 - math.log(1000) / (max_rounds or math.inf), 5001)
     assert best.objective >= equation_4(grid, (measured <= grid[:, None]).sum(1), 1, 2, 0).max() - 1e-12
     assert best.participants == (measured <= best.theta).sum()
@@ -83,9 +83,9 @@ def test_a_long_uniform_list_gives_the_uniform_answer():
 
 
 def test_a_cap_is_met_exactly_and_reported():
-    capped = optimal_accuracy(max_rounds=10)
+    capped = optimal_accuracy(max_rounds=10, constant=1)
     assert (capped.rounds, capped.capped, capped.theta) == (10, True, pytest.approx(1 - math.log(1000) / 10))
-    assert not optimal_accuracy(max_rounds=100).capped
+    assert not optimal_accuracy(max_rounds=100, constant=1).capped
 
 
 def test_rounds_and_participation():
@@ -111,8 +111,9 @@ def test_extreme_settings_stay_finite(extreme):
         ({"low": 0.9}, "must be below `high`"),
         ({"devices": 2.5}, "whole number"),
         ({"epsilon": 1}, "`epsilon`"),
-        ({"max_rounds": 6}, "even exact local solutions take 6.908"),
-        ({"max_rounds": 7}, "Nobody would join.*at least 8 rounds"),
+        ({"max_rounds": 6, "constant": 1}, "even exact local solutions take 6.908"),
+        ({"max_rounds": 7, "constant": 1}, "Nobody would join.*at least 8 rounds"),
+        ({"max_rounds": 100}, "Rounds depend on the task"),
         ({"measured": [0.5, 1.2]}, r"not 1.2 \(entry 2\)"),
         ({"measured": []}, "Nobody would join"),
         ({"measured": [0.5], "devices": 3}, "Leave those out"),

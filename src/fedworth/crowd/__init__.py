@@ -4,18 +4,29 @@
 """
 
 from fedworth.crowd.market import Market, read_market
-from fedworth.crowd.planning import Plan, lowest_rate, plan
-from fedworth.crowd.server import Server
-from fedworth.crowd.threshold import Threshold, optimal_accuracy, participation, rounds_needed
+from fedworth.crowd.pilot import Forecast, Pilot
+from fedworth.crowd.planning import Plan, Step, lowest_rate, plan
+from fedworth.crowd.threshold import (
+    Threshold,
+    optimal_accuracy,
+    participation,
+    rounds_constant,
+    rounds_needed,
+)
 from fedworth.crowd.training import Fit, Round, train
 from fedworth.crowd.wording import describe_plan
+from fedworth.crowd.worth import DataWorth, Server
 
 __all__ = [
+    "DataWorth",
     "Fit",
+    "Forecast",
     "Market",
+    "Pilot",
     "Plan",
     "Round",
     "Server",
+    "Step",
     "Threshold",
     "describe_plan",
     "lowest_rate",
@@ -23,6 +34,7 @@ __all__ = [
     "participation",
     "plan",
     "read_market",
+    "rounds_constant",
     "rounds_needed",
     "train",
 ]

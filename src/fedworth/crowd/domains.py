@@ -56,9 +56,13 @@ def check(**settings: tuple[object, Domain]) -> None:
         domain.number(f"`{name}`", number)
 
 
-def names_in(sheet: Sheet, column: str) -> list[str]:
+def plain_name(name: object) -> str:
     """Names that look alike are alike, however their accents are stored."""
-    names = [unicodedata.normalize("NFC", name) for name in sheet.text(column)]
+    return unicodedata.normalize("NFC", str(name))
+
+
+def names_in(sheet: Sheet, column: str) -> list[str]:
+    names = list(map(plain_name, sheet.text(column)))
     if names[-1].casefold().rstrip(":") in ("total", "totals", "sum", "mean", "average"):
         raise sheet.refusal(len(names) - 1, column, f"{names[-1]!r} sums up the table. Remove that row.")
     return names
@@ -77,7 +81,16 @@ def device_names(sheet: Sheet) -> list[str]:
     return names
 
 
+def row_counts(sheet: Sheet) -> Floats:
+    """The column `rows`. They must be whole, so that 1.200 is not read as a little over one row."""
+    sheet.whole_numbers("rows")
+    return ROWS.column(sheet, "rows")
+
+
 DEVICE_ALIASES: Mapping[str, list[str]] = {"device": ["name", "id", "device id", "device name", "client"]}
+ROWS_ALIASES: Mapping[str, list[str]] = {
+    "rows": [f"{start}{name}" for start in ("", "n ", "num ") for name in ("rows", "samples", "examples")]
+}
 
 UNIT = Domain(0, 1)
 FRACTION = Domain(0, 1, "()")
@@ -87,5 +100,6 @@ BELOW_ONE = Domain(0, 1, "[)")
 TARGET = Domain(1e-12, 1)
 POSITIVE = Domain(1e-12, 1e15)
 NOT_NEGATIVE = Domain(0, 1e15)
+ROWS = Domain(1, 1e15)
 RATE = Domain(0, 1e60)
 OFFSET = Domain(-100, 0)

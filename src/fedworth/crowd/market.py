@@ -17,10 +17,14 @@ from fedworth.crowd.domains import (
     FRACTION,
     POSITIVE,
     RATE,
+    ROWS,
+    ROWS_ALIASES,
     TARGET,
     UP_TO_ONE,
     Floats,
     device_names,
+    plain_name,
+    row_counts,
 )
 from fedworth.errors import FedworthError, refusing
 from fedworth.sheets import read_sheet
@@ -28,6 +32,7 @@ from fedworth.sheets import read_sheet
 _COLUMNS = {"time": POSITIVE, "cost": POSITIVE, "weight": FRACTION}
 _ALIASES = {
     **DEVICE_ALIASES,
+    **ROWS_ALIASES,
     "time": ["T", "T_k", "communication time", "comm time"],
     "cost": [
         "gamma",
@@ -45,15 +50,24 @@ _BLOCK = 8192  # devices whose arithmetic stays in the cache
 
 
 class Market:
-    """Each device's communication `time`, its computing `cost`, and the `weight` it puts on the first."""
+    """Each device's communication `time`, its computing `cost`, and the `weight` it puts on the first.
+
+    `rows` is the training data that each holds. Without it, every device counts as much as any other.
+    """
 
     def __init__(
-        self, time: ArrayLike, cost: ArrayLike, weight: ArrayLike, names: Sequence[Client] | None = None
+        self,
+        time: ArrayLike,
+        cost: ArrayLike,
+        weight: ArrayLike,
+        names: Sequence[Client] | None = None,
+        rows: ArrayLike | None = None,
     ) -> None:
         given = zip(_COLUMNS.items(), (time, cost, weight), strict=True)
         columns = [np.atleast_1d(domain.array(f"`{name}`", column)) for (name, domain), column in given]
-        with refusing("`time`, `cost` and `weight` need one entry for each device", ValueError):
-            times, costs, weights = np.broadcast_arrays(*columns)
+        columns.append(ROWS.array("`rows`", 1 if rows is None else rows))
+        with refusing("`time`, `cost`, `weight` and any `rows` need one entry for each device", ValueError):
+            times, costs, weights, data = np.broadcast_arrays(*columns)
         if times.ndim != 1 or not len(times):
             raise FedworthError("`time`, `cost` and `weight` must be flat lists of at least one device.")
         self.names: Sequence[Client] = range(len(times)) if names is None else list(names)
@@ -61,6 +75,8 @@ class Market:
             raise FedworthError(f"`names` must be {len(times):,} different names, one for each device.")
         self.communication: Floats = weights * times
         self.computation: Floats = (1 - weights) * costs
+        self.data: Floats = data  # rows, or else 1 for each device
+        self.rows = None if rows is None else self.data
 
     def __len__(self) -> int:
         return len(self.names)
@@ -90,6 +106,16 @@ class Market:
             s -= (s > 0.01) * (np.sinh(s) - s - ratio) / (2 * np.sinh(s / 2) ** 2)
         effort: Floats = np.expm1(s)
         return self._scaled_costs(effort) / effort * _MARGIN
+
+    @cached_property
+    def median_price(self) -> float:
+        """What the median device is paid at the lowest rate at which it joins."""
+        effort = efforts((self.entry_rates + self.communication) / self.computation)
+        return float(np.median(self.entry_rates * effort / (1 + effort)))
+
+    @cached_property
+    def rows_by_name(self) -> dict[str, float]:
+        return dict(zip(map(plain_name, self.names), self.data.tolist(), strict=True))
 
     def rates_for(self, theta: float) -> Floats:
         """The lowest rate at which each device joins and replies with `theta` or better."""
@@ -122,7 +148,7 @@ def efforts(incentive: Floats) -> Floats:
 
 
 def read_market(path: str | Path) -> Market:
-    """A CSV file or spreadsheet with the columns `time`, `cost`, `weight` and, if wanted, `device`."""
+    """A CSV file or spreadsheet of `time`, `cost`, `weight` and, if wanted, `device` and `rows`."""
     sheet = read_sheet(path, list(_COLUMNS), _ALIASES)
     time, cost, weight = (domain.column(sheet, name) for name, domain in _COLUMNS.items())
-    return Market(time, cost, weight, device_names(sheet))
+    return Market(time, cost, weight, device_names(sheet), row_counts(sheet) if "rows" in sheet else None)

@@ -9,9 +9,22 @@ from numpy.typing import NDArray
 from fedworth.clients import Client
 from fedworth.crowd.domains import POSITIVE, RATE, TARGET, Floats
 from fedworth.crowd.market import Market
-from fedworth.crowd.server import Offers, Server
+from fedworth.crowd.offers import Offers
+from fedworth.crowd.pilot import Forecast, Pilot
 from fedworth.crowd.threshold import EPSILON, loosest_theta, whole_rounds
+from fedworth.crowd.worth import DataWorth, Server, Worth
 from fedworth.errors import FedworthError, whole_number
+
+
+@dataclass(frozen=True)
+class Step:
+    """What it adds and costs to raise the rate until the next device is admitted."""
+
+    devices: tuple[Client, ...]  # several, if they come in at the same rate
+    rate: float
+    worth: float  # added to that of the step before
+    cost: float  # likewise; it includes the higher rewards of those already admitted
+    score: float | None  # expected after the step, if there is a pilot
 
 
 @dataclass(frozen=True, eq=False)
@@ -21,12 +34,13 @@ class Plan:
     rate: float
     threshold: float  # the largest θ that would be admitted
     worst_theta: float  # among the admitted
-    rounds: int  # equation 3 at `worst_theta`, rounded up
+    rounds: int | None  # equation 3 at `worst_theta`, rounded up; None without its constant
     total_cost: float  # the sum of the rewards
     utility: float  # the server's gain less `total_cost`
     budget: float | None
     min_devices: int
-    constant: float  # of equation 3
+    constant: float | None  # of equation 3
+    forecast: Forecast | None  # from a pilot
     market: Market = field(repr=False)
     offers: Offers = field(repr=False)
     thetas: Floats = field(repr=False)  # best replies
@@ -39,6 +53,28 @@ class Plan:
     def asked(self) -> dict[Client, float]:
         """Each admitted device's θ, as `train` takes them."""
         return {self.market.names[k]: float(self.thetas[k]) for k in np.flatnonzero(self.admitted).tolist()}
+
+    def further(self, limit: int | None = None) -> list[Step]:
+        """What each device that is left out would add and cost.
+
+        Args:
+            limit: The most steps to work out. Each takes a pass over the market.
+
+        Returns:
+            The steps, in the order in which a rising rate takes them.
+
+        >>> [step.devices for step in plan(Market(1, [1, 2, 3], 0.5, "abc"), rate=2.5).further()]
+        [('b',), ('c',)]
+        """
+        offers, steps, before = self.offers, [], self.rate
+        for rate in np.unique(offers.entries[offers.entries > self.rate])[:limit].tolist():
+            entering = sorted(offers.order[offers.admitted(before) : offers.admitted(rate)].tolist())
+            added = offers.gain(rate) - offers.gain(before), offers.payment(rate) - offers.payment(before)
+            forecast = _forecast(self.market, offers, rate)
+            names = tuple(self.market.names[place] for place in entering)
+            steps.append(Step(names, rate, *added, forecast.score if forecast else None))
+            before = rate
+        return steps
 
     @property
     def quoted_rate(self) -> str:
@@ -70,20 +106,38 @@ def plan(
     min_devices: int | None = None,
     budget: float | None = None,
     max_rounds: int | None = None,
-    server: Server | None = None,
+    server: DataWorth | Server | None = None,
+    pilot: Pilot | None = None,
     epsilon: float = EPSILON,
-    constant: float = 1.0,
+    constant: float | None = None,
 ) -> Plan:
     """What comes of offering `rate`. Without one, the rate is the server's best.
 
-    A device is admitted if it does not lose by joining and its best reply is at most `threshold`,
-    which `max_rounds` tightens through equation 3. The rewards sum to at most `budget`.
+    A device is admitted if it does not lose by joining and its best reply is at most `threshold`.
+
+    Args:
+        market: The devices.
+        rate: The reward for a unit of 1 − θ.
+        threshold: The largest θ to admit.
+        min_devices: Admit at least this many.
+        budget: The most that the rewards may sum to.
+        max_rounds: Tightens the threshold through equation 3.
+        server: An assumed worth of the model. The default is `DataWorth()`.
+        pilot: A measured worth, in place of `server`. The plan then has a `forecast`.
+        epsilon: The global accuracy of equation 3.
+        constant: Equation 3's, from `Fit.constant` or `rounds_constant`. Without it there are no rounds.
+
+    Returns:
+        The rate, who is admitted, and what it comes to.
+
+    >>> list(plan(Market(1, [1, 1.1, 9], 0.5, "abc")).asked)
+    ['a', 'b']
     """
-    server = server or Server()
+    worth = _worth(server, pilot)
     threshold = min(TARGET.number("The threshold", threshold), loosest_theta(max_rounds, epsilon, constant))
     wanted = 1 if min_devices is None else _head_count(min_devices, market)
     budget = None if budget is None else POSITIVE.number("The budget", budget)
-    offers = Offers(market, server, threshold)
+    offers = Offers(market, worth, threshold)
     lowest = float(offers.entries[wanted - 1])
     terms = f" with θ ≤ {threshold:.4g}" if threshold < 1 else ""
     enough = f"{'the first device' if wanted == 1 else f'{wanted:,} devices'}{terms}"
@@ -106,8 +160,7 @@ def plan(
     if utility < 0 and rate is None and min_devices is None:
         raise FedworthError(
             f"Nobody would join at a rate worth paying: {enough} costs {offers.payment(lowest):.4g}, and "
-            f"no rate buys a model worth its price at `beta` = {server.beta:g}. Set `beta` to what a "
-            "perfect model is worth, in the money of the devices' costs."
+            f"no rate buys a model worth its price. {worth.advice(market)}"
         )
 
     thetas, admitted = market.replies(chosen), offers.device_rates <= chosen
@@ -122,6 +175,7 @@ def plan(
         budget=budget,
         min_devices=wanted,
         constant=constant,
+        forecast=_forecast(market, offers, chosen),
         market=market,
         offers=offers,
         thetas=thetas,
@@ -135,6 +189,19 @@ def plan(
 def rounded_up(amount: float) -> str:
     """A least amount in six digits, which is still enough."""
     return f"{float(Context(6, ROUND_CEILING).create_decimal(repr(float(amount)))):#.6g}".removesuffix(".")
+
+
+def _worth(server: DataWorth | Server | None, pilot: Pilot | None) -> Worth:
+    if not isinstance(pilot, Pilot | None):
+        raise FedworthError("`pilot` must be a Pilot(result, point_worth), which says what a point is worth.")
+    if server and pilot:
+        raise FedworthError("A pilot sets the model's worth. Give `pilot` or `server`, not both.")
+    return pilot or server or DataWorth()
+
+
+def _forecast(market: Market, offers: Offers, rate: float) -> Forecast | None:
+    worth = offers.worth
+    return worth.forecast(market, offers.device_rates <= rate) if isinstance(worth, Pilot) else None
 
 
 def _head_count(devices: int, market: Market) -> int:

@@ -6,6 +6,8 @@ from typing import Any
 import numpy as np
 from matplotlib.figure import Figure
 
+from fedworth.crowd.curve import Groups
+from fedworth.crowd.pilot import Pilot
 from fedworth.crowd.planning import Plan
 from fedworth.crowd.threshold import Threshold
 from fedworth.errors import FedworthError, refusing
@@ -17,7 +19,7 @@ _FORMATS = (".png", ".svg", ".pdf")
 
 def plot_threshold(best: Threshold) -> Figure:
     thetas = np.union1d(np.linspace(max(best.low - 0.02, 0), min(best.high + 0.02, 1), 1000), [best.theta])
-    figure, top, bottom = _panels("Threshold θ (smaller is stricter)")
+    figure, (top, bottom) = _panels("Threshold θ (smaller is stricter)")
     top.plot(thetas, best.utility(thetas), color=BLUE)
     bottom.plot(thetas, best.participation(thetas), color=BLUE)
     label = f"{'Best under the cap' if best.capped else 'Best'}: θ = {best.theta:.4g}"
@@ -33,9 +35,17 @@ def plot_rates(plan: Plan) -> Figure:
     grid = np.linspace(low, high, 400 if len(entries) <= 100_000 else 60)
     rates = np.unique(np.concatenate([grid, jumps, np.nextafter(jumps, 0), [plan.rate]]))
     rates = rates[rates >= low]
-    figure, top, bottom = _panels("Reward rate")
+    pilot = offers.worth if isinstance(offers.worth, Pilot) else None
+    figure, (top, *middle, bottom) = _panels("Reward rate", *([f"Expected {pilot.metric}"] if pilot else []))
+    counts = np.array([offers.admitted(rate) for rate in rates])
     top.plot(rates, [offers.utility(rate) for rate in rates], color=BLUE)
-    bottom.plot(rates, [offers.admitted(rate) for rate in rates], color=BLUE)
+    bottom.plot(rates, counts, color=BLUE)
+    if pilot and plan.forecast:
+        groups = Groups.growing(plan.market.data[offers.order])[counts - 1]
+        expected, *ends = pilot.scores(plan.market, groups)
+        middle[0].plot(rates, expected, color=BLUE)
+        middle[0].fill_between(rates, *ends, color=BLUE, alpha=0.2, linewidth=0)
+        middle[0].plot(plan.rate, plan.forecast.score, "o", color=ORANGE)
     if plan.budget is not None and (limit := offers.highest_within(plan.budget, plan.rate, high)) < high:
         _shade(figure, limit, high, ORANGE, "Over the budget")
     if (enough := entries[plan.min_devices - 1]) > low:
@@ -61,16 +71,17 @@ def tidy(axes: Any) -> None:
     axes.grid(alpha=0.25)
 
 
-def _panels(across: str) -> tuple[Figure, Any, Any]:
-    figure = Figure(figsize=(6.4, 4.4), layout="constrained")
-    top, bottom = figure.subplots(2, sharex=True, height_ratios=[2, 1])
-    top.set(ylabel="Server's utility")
-    bottom.set(ylabel="Devices admitted", xlabel=across)
-    bottom.locator_params("y", integer=True)
-    tidy(top)
-    tidy(bottom)
+def _panels(across: str, *between: str) -> tuple[Figure, list[Any]]:
+    labels = ["Server's utility", *between, "Devices admitted"]
+    figure = Figure(figsize=(6.4, 4.4 + 1.6 * len(between)), layout="constrained")
+    panels = list(figure.subplots(len(labels), sharex=True, height_ratios=[2, *[1.5] * len(between), 1]))
+    for axes, label in zip(panels, labels, strict=True):
+        axes.set(ylabel=label)
+        tidy(axes)
+    panels[-1].set(xlabel=across)
+    panels[-1].locator_params("y", integer=True)
     figure.align_ylabels()
-    return figure, top, bottom
+    return figure, panels
 
 
 def _shade(figure: Figure, low: float, high: float, colour: str, label: str) -> None:

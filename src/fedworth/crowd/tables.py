@@ -10,7 +10,16 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from fedworth.crowd.domains import DEVICE_ALIASES, UNIT, Floats, device_names, names_in
+from fedworth.clients import Client
+from fedworth.crowd.domains import (
+    DEVICE_ALIASES,
+    ROWS_ALIASES,
+    UNIT,
+    Floats,
+    device_names,
+    names_in,
+    row_counts,
+)
 from fedworth.crowd.planning import Plan
 from fedworth.crowd.training import Fit
 from fedworth.errors import FedworthError, refusing
@@ -26,6 +35,13 @@ def read_accuracies(path: Path) -> Floats:
     sheet = read_sheet(path, ["theta"], {**_THETA, **DEVICE_ALIASES})
     device_names(sheet)  # refuses a device that is counted twice
     return UNIT.column(sheet, "theta")
+
+
+def read_pilot_rows(path: Path) -> dict[Client, float]:
+    """The rows that each member of a pilot trained on."""
+    aliases = {**ROWS_ALIASES, "device": [*DEVICE_ALIASES["device"], "member"]}
+    sheet = read_sheet(path, ["device", "rows"], aliases)
+    return dict(zip(device_names(sheet), row_counts(sheet).tolist(), strict=True))
 
 
 def read_asked(path: Path) -> dict[str, float]:

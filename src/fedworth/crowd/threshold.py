@@ -32,7 +32,7 @@ class Threshold:
     theta: float
     participants: float  # K(t): expected under the uniform assumption, counted for a measured list
     objective: float  # equation 4
-    rounds: int  # equation 3, rounded up
+    rounds: int | None  # equation 3, rounded up; None without its constant
     capped: bool  # whether `max_rounds` moved the threshold
     devices: int
     low: float
@@ -42,22 +42,50 @@ class Threshold:
     utility: Callable[[Any], Any] = field(repr=False, compare=False)
 
 
-def rounds_needed(theta: ArrayLike, epsilon: float = EPSILON, constant: float = 1.0) -> Any:
+def rounds_needed(theta: ArrayLike, epsilon: float = EPSILON, constant: float | None = None) -> Any:
     """Equation 3: constant·ln(1/ε) / (1 − θ) rounds reach the global accuracy ε."""
+    thetas = BELOW_ONE.array("`theta`", theta)
+    if constant is None:
+        raise FedworthError(
+            "Rounds depend on the task, through the `constant` of equation 3. Give the one that "
+            "`crowd train` measures with --constant, or a pilot's --pilot-rounds and --pilot-theta."
+        )
     check(epsilon=(epsilon, FRACTION), constant=(constant, POSITIVE))
-    return -constant * math.log(epsilon) / (1 - BELOW_ONE.array("`theta`", theta))
+    return -constant * math.log(epsilon) / (1 - thetas)
 
 
-def whole_rounds(theta: float, epsilon: float, constant: float) -> int:
+def rounds_constant(rounds: int, theta: float, epsilon: float = EPSILON) -> float:
+    """The constant of equation 3, from a pilot training.
+
+    Args:
+        rounds: How many the pilot took.
+        theta: The loosest θ that its devices worked to.
+        epsilon: The global accuracy that it reached.
+
+    Returns:
+        The `constant` with which `rounds_needed` gives the pilot's own rounds.
+
+    >>> round(rounds_constant(127, theta=0.1, epsilon=1e-4), 1)
+    12.4
+    """
+    theta = BELOW_ONE.number("The pilot's θ", theta)
+    return whole_number("The pilot's rounds", rounds, least=1) / float(rounds_needed(theta, epsilon, 1))
+
+
+def whole_rounds(theta: float, epsilon: float, constant: float | None) -> int | None:
+    """Equation 3 rounded up, or None without its constant, for which no default is near the truth."""
+    if constant is None:
+        return None
     # A threshold that was set by a cap must not round up past that cap.
     return math.ceil(float(rounds_needed(theta, epsilon, constant)) * (1 - 1e-9))
 
 
-def loosest_theta(max_rounds: int | None, epsilon: float, constant: float) -> float:
+def loosest_theta(max_rounds: int | None, epsilon: float, constant: float | None) -> float:
     """The largest θ for which equation 3 stays within `max_rounds`."""
-    fewest = float(rounds_needed(0, epsilon, constant))
+    check(epsilon=(epsilon, FRACTION))
     if max_rounds is None:
         return 1.0
+    fewest = float(rounds_needed(0, epsilon, constant))
     theta = 1 - fewest / whole_number("`max_rounds`", max_rounds, least=1)
     if theta < TARGET.low:
         raise FedworthError(
@@ -84,12 +112,13 @@ def optimal_accuracy(
     measured: ArrayLike | None = None,
     max_rounds: int | None = None,
     epsilon: float = EPSILON,
-    constant: float = 1.0,
+    constant: float | None = None,
 ) -> Threshold:
     """The θ that maximises gamma·(1 − 10^−(η(1 − θ) + ζ)) + (1 − θ)·K(t), which is equation 4.
 
     The accuracies of `devices` (20) are uniform from `low` (0.1) to `high` (0.9), unless they are
-    listed in `measured`. `max_rounds` is the paper's T_max, a cap on equation 3.
+    listed in `measured`. `max_rounds` is the paper's T_max, a cap on equation 3, which needs its
+    `constant` from a pilot training.
     """
     check(gamma=(gamma, UP_TO_ONE), eta=(eta, NOT_NEGATIVE), zeta=(zeta, OFFSET))
     cap = loosest_theta(max_rounds, epsilon, constant)

@@ -11,6 +11,7 @@ from fedworth import progress
 from fedworth.clients import Client, as_client, in_order
 from fedworth.crowd.domains import FRACTION, POSITIVE, UP_TO_ONE, Domain, Floats, check
 from fedworth.crowd.shards import Shard
+from fedworth.crowd.threshold import rounds_constant
 from fedworth.errors import FedworthError, choose, whole_number
 
 LOSSES = {"ridge": False, "svm": True}  # whether it is the hinge
@@ -32,6 +33,7 @@ class Fit:
     history: list[Round]
     converged: bool
     notes: tuple[str, ...]
+    constant: float | None  # of equation 3, with the tolerance as ε; None unless the training converged
 
     def outputs(self, inputs: Any) -> Any:
         """The prediction for ridge regression. For the SVM, class 1 is where this is positive."""
@@ -103,7 +105,10 @@ def train(
             advance(step := max(closed - done, len(history) / max_rounds - done, 0))
             done += step
     notes = _notes(history, asked, converged, max_passes)
-    return Fit(model[:features], float(model[features:].sum()), tuple(asked), history, converged, notes)
+    measured = converged and tolerance < 1
+    constant = rounds_constant(len(history), max(asked.values()), tolerance) if measured else None
+    weights, offset = model[:features], float(model[features:].sum())
+    return Fit(weights, offset, tuple(asked), history, converged, notes, constant)
 
 
 def _asked(devices: Mapping[Any, Any], theta: float | Mapping[Any, float]) -> dict[Client, float]:

@@ -5,7 +5,15 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 import fedworth
-from fedworth.cli.crowd.options import Constant, Epsilon, MaxRounds, Plot
+from fedworth.cli.crowd.options import (
+    Constant,
+    Epsilon,
+    MaxRounds,
+    PilotRounds,
+    PilotTheta,
+    Plot,
+    task_constant,
+)
 from fedworth.cli.options import Json, Overwrite
 from fedworth.errors import FedworthError
 
@@ -13,16 +21,19 @@ from fedworth.errors import FedworthError
 def rounds(
     theta: Annotated[list[float], Argument(help="One or more local accuracies.")],
     epsilon: Epsilon = 1e-3,
-    constant: Constant = 1.0,
+    constant: Constant = None,
+    pilot_rounds: PilotRounds = None,
+    pilot_theta: PilotTheta = None,
     json: Json = False,
 ) -> None:
     """The bound on the rounds at a local accuracy."""
     from fedworth.cli.output import print_json, print_table
     from fedworth.crowd.threshold import whole_rounds
 
+    constant = task_constant(constant, pilot_rounds, pilot_theta, epsilon)
+    bounds = fedworth.crowd.rounds_needed(theta, epsilon, constant).tolist()
     needed = [whole_rounds(each, epsilon, constant) for each in theta]
     if json:
-        bounds = fedworth.crowd.rounds_needed(theta, epsilon, constant).tolist()
         print_json({"theta": theta, "bound": bounds, "rounds": needed})
     else:
         print_table(["θ", "Rounds"], zip(theta, needed, strict=True), text_columns=0)
@@ -38,7 +49,9 @@ def threshold(
     zeta: Annotated[float, Option(help="The offset of that curve, 0 or less.")] = 0.0,
     max_rounds: MaxRounds = None,
     epsilon: Epsilon = 1e-3,
-    constant: Constant = 1.0,
+    constant: Constant = None,
+    pilot_rounds: PilotRounds = None,
+    pilot_theta: PilotTheta = None,
     plot: Plot = None,
     overwrite: Overwrite = False,
     json: Json = False,
@@ -47,6 +60,7 @@ def threshold(
     from fedworth.cli.output import print_json, say
     from fedworth.crowd import tables, wording
 
+    constant = task_constant(constant, pilot_rounds, pilot_theta, epsilon)
     listed = tables.read_accuracies(measured) if measured else None
     cap: dict[str, Any] = {"max_rounds": max_rounds, "epsilon": epsilon, "constant": constant}
     best = fedworth.crowd.optimal_accuracy(devices, gamma, eta, zeta, low, high, measured=listed, **cap)

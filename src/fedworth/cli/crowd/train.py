@@ -44,9 +44,12 @@ def train(
         ]
         model = {"weights": weights, "intercept": intercept, "classes": table.classes}
         outcome = {"converged": fit.converged, "notes": fit.notes, "devices": fit.devices}
+        outcome["constant"] = fit.constant
         print_json({**outcome, **model, "rounds": history})
         return
     say(f"{len(fit.devices):,} devices trained for {len(fit.history):,} rounds.", *fit.notes)
+    if fit.constant:
+        say(f"To plan the rounds of a training like this one, use --constant {fit.constant:.4g}.")
     print_table(*wording.rounds_table(fit), text_columns=0)
     coefficients = [*list(weights.items())[: wording.SHOWN], ("(intercept)", intercept)]
     print_table(["Feature", "Weight"], ([name, f"{weight:.6g}"] for name, weight in coefficients))

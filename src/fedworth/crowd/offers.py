@@ -3,53 +3,25 @@
 import heapq
 import math
 from bisect import bisect_right
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from fedworth.crowd.domains import NOT_NEGATIVE, OFFSET, POSITIVE, Floats, check
+from fedworth.crowd.domains import Floats
 from fedworth.crowd.market import Market, efforts
+from fedworth.crowd.worth import Worth
 
 _TOLERANCE = 1e-12  # of the larger of gain and payment
-
-
-@dataclass(frozen=True)
-class Server:
-    """To the server a model is worth β·(1 − 10^−(a·x + b)), where x = δ·(1 − the worst admitted θ).
-
-    β is in the money of the rewards. The defaults are those of Pandey et al. 2020.
-    """
-
-    beta: float = 10.0
-    delta: float = 10.0
-    a: float = 0.3
-    b: float = 0.0
-
-    def __post_init__(self) -> None:
-        check(
-            beta=(self.beta, POSITIVE),
-            delta=(self.delta, POSITIVE),
-            a=(self.a, NOT_NEGATIVE),
-            b=(self.b, OFFSET),
-        )
-
-    def gain(self, theta: Any) -> Any:
-        return -self.beta * np.expm1(-math.log(10) * (self.a * self.delta * (1 - theta) + self.b))
-
-    def marginal_gain(self, theta: Any) -> Any:
-        """How fast the gain rises as θ falls."""
-        steepness = self.a * self.delta
-        return self.beta * math.log(10) * steepness * 10.0 ** -(steepness * (1 - theta) + self.b)
 
 
 class Offers:
     """The outcome of every rate. Devices stand in the order in which a rising rate admits them."""
 
-    def __init__(self, market: Market, server: Server, threshold: float) -> None:
-        self.server, self.device_rates = server, market.rates_for(threshold)
-        order = self.device_rates.argsort()
+    def __init__(self, market: Market, worth: Worth, threshold: float) -> None:
+        self.worth, self.device_rates = worth, market.rates_for(threshold)
+        self.order = order = self.device_rates.argsort()
         self.entries = self.device_rates[order]
+        self._levels = np.append(0, worth.levels(market, order))  # by the number admitted
         self._communication, self._computation = market.communication[order], market.computation[order]
         self._works: dict[tuple[float, int], float] = {}
 
@@ -60,11 +32,14 @@ class Offers:
         return rate * self._work(rate, self.admitted(rate))
 
     def utility(self, rate: float) -> float:
-        """Gain less payment. With nobody admitted there is neither."""
+        return self.gain(rate) - self.payment(rate)
+
+    def gain(self, rate: float) -> float:
+        """What the model is worth. With nobody admitted there is none."""
         if not (count := self.admitted(rate)):
             return 0.0
         least = efforts(self._incentives(rate, slice(count)).min(keepdims=True))[0]
-        return float(self.server.gain(1 / (1 + least))) - self.payment(rate)
+        return float(self._levels[count] * self.worth.quality(1 / (1 + least)))
 
     def highest_within(self, budget: float, low: float, high: float) -> float:
         """The highest rate from `low` to `high` whose payment, which only rises, is within the budget."""
@@ -82,7 +57,8 @@ class Offers:
         """The best rate from `low` up, by branch and bound: the utility jumps at every entry."""
         best, most = low, self.utility(low)
         # Past this rate, paying only the devices admitted at `low` outweighs any gain.
-        high = max(low, low * (float(self.server.gain(0.0)) - most) / self.payment(low))
+        top = float(self._levels.max())
+        high = max(low, low * (top * max(float(self.worth.quality(0.0)), 0) - most) / self.payment(low))
         if budget is not None:
             high = self.highest_within(budget, low, high)
         entry_effort = efforts(self._incentives(self.entries, slice(None)))
@@ -90,7 +66,7 @@ class Offers:
         spans = [(-math.inf, low, high)]
         while spans:
             promise, low, high = heapq.heappop(spans)
-            margin = _TOLERANCE * (abs(most) + self.server.beta)
+            margin = _TOLERANCE * (abs(most) + top)
             if -promise <= most + margin:
                 break
             ceiling, rate = self._ceiling(low, high, entry_work)
@@ -104,8 +80,8 @@ class Offers:
     def _ceiling(self, low: float, high: float, entry_work: Floats) -> tuple[float, float]:
         """A bound on the utility from `low` to `high`, and the rate at which the bound peaks.
 
-        Each device's work 1 − θ is concave in the rate. So between two entries the gain lies below
-        a tangent and the total work above a chord, which leaves a parabola.
+        Each device's work 1 − θ is concave in the rate. Between two entries the level is fixed, so the
+        gain lies below a tangent and the total work above a chord, which leaves a parabola.
         """
         first, last = self.admitted(low), self.admitted(high)
         starts = np.append(low, self.entries[first:last])
@@ -119,13 +95,15 @@ class Offers:
         worst = np.maximum.accumulate(is_record * candidates)
         effort = efforts(self._incentives(middles, worst))
         theta = 1 / (1 + effort)
-        rise = self.server.marginal_gain(theta) * theta / (effort * self._computation[worst])
+        levels = self._levels[first : last + 1]
+        rise = levels * self.worth.marginal_quality(theta) * theta / (effort * self._computation[worst])
 
         work = self._work(low, first)
         slope = max((self._work(high, first) - work) / (high - low), 1e-100) if low < high else 1e-100
         base = work + entry_work[first : last + 1] - entry_work[first]
         rates = np.clip((rise - base) / (2 * slope) + low / 2, starts, ends)
-        bounds = self.server.gain(theta) + rise * (rates - middles) - rates * (base + slope * (rates - low))
+        gains = levels * self.worth.quality(theta) + rise * (rates - middles)
+        bounds = gains - rates * (base + slope * (rates - low))
         peak = np.where(starts <= ends, bounds, -np.inf).argmax()  # tied entries leave empty stretches
         return float(bounds[peak]), float(rates[peak])
 
