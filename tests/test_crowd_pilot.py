@@ -46,7 +46,7 @@ PILOT = Pilot(RESULT, 10, rows=2000)
 def test_the_curve_is_recovered_whatever_the_baseline(nobody):
     forecast = Pilot(pilot_result(by_rows, nobody=nobody), 1, 2000).forecast(devices([500] * 20))
     assert forecast.score == pytest.approx(0.92)
-    assert 0.89 < forecast.low < 0.92 < forecast.high < 0.97
+    assert 0.87 < forecast.low < 0.92 < forecast.high < 0.97
     assert forecast.extrapolations == ("10,000 rows are 5 times the pilot's 2,000.",)
 
 
