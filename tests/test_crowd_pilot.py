@@ -75,6 +75,15 @@ def test_the_range_covers_noise_in_the_members_data():
     assert covered >= 34
 
 
+def test_a_replayed_pilot_is_allowed_to_understate_the_curve():
+    def flattened(rows, size):
+        return by_rows(2000) + (by_rows(rows) - by_rows(2000)) / 2.5
+
+    for rows in ([150], [500] * 20):
+        forecast = Pilot(pilot_result(flattened, game="replay"), 1, 2000).forecast(devices(rows))
+        assert forecast.low < by_rows(sum(rows)) < forecast.high
+
+
 def test_extrapolation_is_named():
     assert PILOT.forecast(devices([300] * 6)).extrapolations == ()
     (near,), (far,) = (PILOT.forecast(devices([size])).extrapolations for size in (1000, 5))

@@ -83,12 +83,8 @@ class Curve:
         self._shapes = [_best_fit(self.groups, scores, power) for power in _OTHER_ROWS_POWERS]
         # Coalitions share their members, so the members are the independent sample.
         self._jackknife = [_best_fit(self.groups[out], scores[out]) for out in ~coalitions.T if out.any()]
-
-    @property
-    def rise(self) -> float:
-        """From the mean member alone to all of them."""
-        alone, together = Groups(self.member_rows, self.member_rows), Groups.growing(self.member_rows)
-        return float(self.expected(together)[-1] - self.expected(alone).mean())
+        self.whole = float(self.expected(Groups.growing(rows))[-1])  # all the members together
+        self.rise = self.whole - float(self.expected(Groups(rows, rows)).mean())  # over the mean one alone
 
     def margins(self, groups: Groups) -> tuple[Floats, Floats]:
         """The range below and above: from the curve's shape, the choice of members, and a training's luck."""

@@ -19,6 +19,9 @@ from fedworth.results import Result
 POINT = 0.01  # of the metric
 _FEWEST_SIZES = 3
 _MOST_COALITIONS = 4000  # more would slow the fit and hardly move it
+# From updates alone, a member seemed 1.4 to 3.3 times closer to the whole pilot than it was on retraining.
+_UNDERSTATED = 3
+_RETRAINED = (None, "retrain", "pooled")
 _BEST_UTILITY = {"log-loss": 0.0, "squared-error": 0.0} | dict.fromkeys(
     ["accuracy", "balanced-accuracy", "macro-f1", "auroc", "r2", "dice", "iou"], 1.0
 )
@@ -63,6 +66,7 @@ class Pilot:
         with refusing("A pilot is the result of a valuation, or the path of its file", TypeError):
             self.result = result = result if isinstance(result, Result) else Result.load(result)
         self.metric = result.metric or "score"
+        self.may_understate = result.game not in _RETRAINED  # what more data adds
         self._sign = 1 if result.higher_is_better else -1
         self._best = _BEST_UTILITY.get(self.metric, math.inf)
         if result.everyone <= result.nobody:
@@ -105,6 +109,9 @@ class Pilot:
         """Each group's expected score, and the low and high ends of its range."""
         curve = self.curve(market)
         expected, (below, above) = curve.expected(groups).clip(max=self._best), curve.margins(groups)
+        if self.may_understate:
+            steeper = (_UNDERSTATED - 1) * (expected - curve.whole)
+            below, above = below - steeper.clip(max=0), above + steeper.clip(min=0)
         ends = self._sign * (expected - below), self._sign * (expected + above).clip(max=self._best)
         return self._sign * expected, np.minimum(*ends), np.maximum(*ends)
 
