@@ -1,6 +1,6 @@
 """Offers planned from a pilot of six devices, against training with those of twenty who accept.
 
-Usage: python benchmarks/crowd_pilot.py MNIST_FOLDER CENSUS_CSV [--only usual short skewed rounds]
+Usage: python benchmarks/crowd_pilot.py MNIST_FOLDER CENSUS_CSV [--only usual short skewed no-solo rounds]
 
 CENSUS_CSV is UCI Adult, with the label in the column `rich` and capital in `gain` and `loss`.
 """
@@ -21,11 +21,12 @@ from fedworth.simulation import Data, Federation, Retrain, Training, load_data
 DEVICES, PILOT, MEAN_ROWS, SEEDS = 20, 6, 300, range(5)
 POINT_WORTHS = (1, 10, 100)
 USUAL = Training(rounds=10, epochs=5, batch=32, rate=0.1)
-# Each training, and the Dirichlet concentration of the devices' classes.
+# The training, the Dirichlet concentration of the devices' classes, and whether the pilot has solo runs.
 SETTINGS = {
-    "usual": (USUAL, None),
-    "short": (Training(rounds=10, epochs=3, batch=32, rate=0.02), None),
-    "skewed": (USUAL, 1.0),
+    "usual": (USUAL, None, True),
+    "short": (Training(rounds=10, epochs=3, batch=32, rate=0.02), None, True),
+    "skewed": (USUAL, 1.0, True),
+    "no-solo": (USUAL, None, False),
 }
 
 
@@ -53,7 +54,7 @@ def draw(data, concentration, seed):
     return crowd.Market(*costs, list(held), rows=sizes), held
 
 
-def trial(data, metric, training, concentration, seed):
+def trial(data, metric, training, concentration, solo, seed):
     """A row of figures for each worth of a point."""
     market, held = draw(data, concentration, seed)
     torch.manual_seed(seed)
@@ -63,7 +64,7 @@ def trial(data, metric, training, concentration, seed):
         for count in (PILOT, DEVICES)
     )
     with tempfile.TemporaryDirectory() as folder:
-        result = fedworth.value(pilot.record(Path(folder, "run")), model, data.test, metric=metric)
+        result = fedworth.value(pilot.record(Path(folder, "run"), solo=solo), model, data.test, metric=metric)
 
     # A rate admits the cheapest so many devices, so 20 trainings give the outcome of every rate.
     entries = np.sort(market.entry_rates)

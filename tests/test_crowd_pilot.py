@@ -1,14 +1,18 @@
 import json
+from dataclasses import astuple
 
 import numpy as np
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
 import fedworth
 from fedworth import FedworthError
+from fedworth.architectures import perceptron
 from fedworth.crowd import Market, Pilot, Server, describe_plan, plan
 from fedworth.results import Attendance
+from fedworth.simulation import Federation, Retrain, Training, load_data
 
 ROWS = np.array([100, 150, 200, 300, 450, 800])
 NAMES = list("abcdef")
@@ -82,6 +86,25 @@ def test_a_replayed_pilot_is_allowed_to_understate_the_curve():
     for rows in ([150], [500] * 20):
         forecast = Pilot(pilot_result(flattened, game="replay"), 1, 2000).forecast(devices(rows))
         assert forecast.low < by_rows(sum(rows)) < forecast.high
+
+
+@pytest.mark.parametrize("solo", [True, False])
+def test_a_real_pilot_foretells_a_larger_federation(tmp_path, solo):
+    (inputs, labels), test = astuple(load_data("digits"))
+    sizes = np.array([30, 90, 50, 70, 40] * 4)
+    parts = np.split(np.random.default_rng(0).permutation(len(labels)), sizes.cumsum())[:-1]
+    held = [(name, (inputs[part], labels[part])) for name, part in enumerate(parts)]
+    torch.manual_seed(0)
+    model, training = perceptron([1, 8, 8], 10), Training(rate=0.3)
+    run = Federation(model, dict(held[:5]), test, training).record(tmp_path / "run", solo=solo)
+    pilot = Pilot(fedworth.value(run, model, test), 100)
+    planned = plan(devices(sizes), pilot=pilot)
+    real = Retrain(Federation(model, dict(held), test, training)).utilities(
+        torch.tensor(planned.admitted[None])
+    )
+    assert planned.admitted.sum() >= 4
+    assert planned.forecast.low < real[0, 0] < planned.forecast.high
+    assert ("without solo runs" in " ".join(describe_plan(planned))) != solo
 
 
 def test_extrapolation_is_named():

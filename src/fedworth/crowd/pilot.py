@@ -21,7 +21,7 @@ _FEWEST_SIZES = 3
 _MOST_COALITIONS = 4000  # more would slow the fit and hardly move it
 # From updates alone, a member seemed 1.4 to 3.3 times closer to the whole pilot than it was on retraining.
 _UNDERSTATED = 3
-_RETRAINED = (None, "retrain", "pooled")
+_TRUE_GAMES, _SOLO_GAMES = (None, "retrain", "pooled"), ("replay", "blend")
 _BEST_UTILITY = {"log-loss": 0.0, "squared-error": 0.0} | dict.fromkeys(
     ["accuracy", "balanced-accuracy", "macro-f1", "auroc", "r2", "dice", "iou"], 1.0
 )
@@ -66,7 +66,8 @@ class Pilot:
         with refusing("A pilot is the result of a valuation, or the path of its file", TypeError):
             self.result = result = result if isinstance(result, Result) else Result.load(result)
         self.metric = result.metric or "score"
-        self.may_understate = result.game not in _RETRAINED  # what more data adds
+        uses_solos = result.game in _SOLO_GAMES and bool(result.alone)
+        self.may_understate = not (uses_solos or result.game in _TRUE_GAMES)  # what more data adds
         self._sign = 1 if result.higher_is_better else -1
         self._best = _BEST_UTILITY.get(self.metric, math.inf)
         if result.everyone <= result.nobody:

@@ -51,7 +51,7 @@ def _basis(plan: Plan) -> list[str]:
             f"Trained as the pilot was{rounds}, its {forecast.metric} should be {forecast.score:z.4f}, "
             f"in the range {forecast.low:z.4f} to {forecast.high:z.4f}.",
             *(f"This extrapolates beyond the pilot. {how}" for how in forecast.extrapolations),
-            *["The pilot has no solo runs, so it may understate what more data adds."] * worth.may_understate,
+            *["Valued without solo runs, the pilot may understate the data's worth."] * worth.may_understate,
         ]
     if isinstance(worth, DataWorth) and worth.beta is None:
         return [
