@@ -54,6 +54,11 @@ def draw(data, concentration, seed):
     return crowd.Market(*costs, list(held), rows=sizes), held
 
 
+def shortfall(utility, best):
+    """As a percentage, which has no meaning if even the best offer loses money."""
+    return 100 * (1 - utility / best) if best > 0 else np.inf
+
+
 def trial(data, metric, training, concentration, solo, seed):
     """A row of figures for each worth of a point."""
     market, held = draw(data, concentration, seed)
@@ -87,7 +92,7 @@ def trial(data, metric, training, concentration, solo, seed):
         offers = {"short by %": plan, "one device %": grid[0], "everyone %": grid[-1]}
         yield {
             "point": point_worth,
-            **{name: 100 * (1 - real(offer, point_worth) / best) for name, offer in offers.items()},
+            **{name: shortfall(real(offer, point_worth), best) for name, offer in offers.items()},
             "admitted": plan.admitted.sum(),
             "in range": int(forecast.low <= score <= forecast.high),
             "error, points": 100 * abs(forecast.score - score),

@@ -123,10 +123,10 @@ class Pilot:
             curve = Curve(self._coalitions, self._utilities, rows)
             if curve.rise <= max(curve.expected.scatter, 1e-9 * abs(self._utilities).max()):
                 raise FedworthError(
-                    f"The pilot's curve does not rise: all its members together improve the {self.metric} by "
-                    f"{curve.rise:z.4f} over one alone, and its coalitions scatter by "
-                    f"{curve.expected.scatter:.4f}. It shows no gain from more data. Try a longer training, "
-                    "a larger test set or a finer metric."
+                    "The pilot's curve does not rise clear of its noise: its members together improve the "
+                    f"{self.metric} by {curve.rise:z.4f} over one alone, and its coalitions scatter by "
+                    f"{curve.expected.scatter:.4f}. Try a pilot with solo runs, with more members, or with a "
+                    "larger test set."
                 )
             self._curves[rows.tobytes()] = curve
         return self._curves[rows.tobytes()]
