@@ -133,8 +133,12 @@ def test_a_bad_listing_is_refused(rows, record, tmp_path, row, column, cell, mes
         ("x.pt", lambda path: torch.save(torch.nn.Linear(2, 2), path), "holds Python objects"),
         ("x.pt", lambda path: torch.save({"0.bias": torch.ones(3)}, path), "In round 4, client 'd' ("),
         ("x.pt", lambda path: torch.save({"0.bias": "text"}, path), "a str at '0.bias'"),
-        ("x.pt", lambda path: torch.save({"model": {}, "state_dict": {}}, path), "several models"),
-        ("x.npz", lambda path: np.savez(path, w=np.array([{}])), "Object arrays cannot be loaded"),
+        (
+            "x.pt",
+            lambda path: torch.save({"model": TEST, "net": TEST}, path),
+            "several models",
+        ),
+        ("x.npz", lambda path: np.savez(path, w=np.array([{}])), "holds no tensors, only w"),
         *[(f"x.{suffix}", lambda path: path.write_text("cut short"), "Cannot read") for suffix in SAVERS],
     ],
 )

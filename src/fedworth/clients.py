@@ -6,6 +6,7 @@ from numbers import Integral
 from unicodedata import category, normalize
 
 from fedworth.errors import FedworthError
+from fedworth.text import checked_text
 
 Client = str | int
 
@@ -15,11 +16,7 @@ def as_client(name: object) -> Client:
         return int(name)
     if not isinstance(name, str) or not name.strip():
         raise FedworthError(f"A client is named by text or a whole number, not {name!r}.")
-    if any(category(character) == "Cs" for character in name):
-        raise FedworthError(
-            f"The client's name {name!r} is not valid text. Decode it with the encoding that it was saved in."
-        )
-    return str.__str__(name) if type(name) is not str else name
+    return checked_text("A client's name", name)
 
 
 def as_read(client: Client) -> str:

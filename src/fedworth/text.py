@@ -2,9 +2,21 @@
 
 import re
 
+from fedworth.errors import FedworthError
+
 # Control characters, and those that reorder the text around them.
 _UNSAFE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
+_SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 def legible(text: object) -> str:
     return _UNSAFE.sub(lambda match: ascii(match[0])[1:-1], str(text))
+
+
+def checked_text(what: str, text: str) -> str:
+    """Refuse the half of a character that decoding with the wrong encoding leaves. No file can hold it."""
+    if _SURROGATE.search(text):
+        raise FedworthError(
+            f"{what} is not valid text: {text!r}. Decode it with the encoding it was saved in."
+        )
+    return text

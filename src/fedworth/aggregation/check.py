@@ -134,7 +134,15 @@ def _likely_cause(step: Step) -> str:
     if _Server(FedAvg()).follows(_with(step, weights=dict.fromkeys(step.round.weights, 1.0))):
         return "the server weighted the clients equally, so record equal weights"
     if any(torch.equal(step.after, tensor) for tensor in step.sent):
-        return "the server picked one client's model, as a robust rule such as Krum does"
+        return (
+            "the server averaged in place and overwrote one client's tensors, so record a copy made before "
+            "averaging; or it picked one client's model, as a robust rule such as Krum does"
+        )
+    if _holds_a_multiple_of_the_aggregate(step):
+        return (
+            "the server added the models up in place and overwrote one client's tensors, so record a copy "
+            "made before averaging"
+        )
 
     before = _sample(step.before)
     mean = weighted_mean(map(_sample, step.sent), step.round.weights.values())
@@ -152,8 +160,19 @@ def _likely_cause(step: Step) -> str:
     )
 
 
+def _holds_a_multiple_of_the_aggregate(step: Step) -> bool:
+    """As the first client's tensor does after `total = first; total += other; mean = total / n`."""
+    after = _sample(step.after)
+    factors = {float(len(step.sent)), sum(step.round.weights.values())} - {1.0}
+    return any(
+        (_sample(sent) / factor - after).norm() < 0.01 * after.norm()
+        for sent in step.sent
+        for factor in factors
+    )
+
+
 def _likely_departure(step: Step, rule: ServerRule) -> str:
-    if not step.sent:
+    if not step.sent or _holds_a_multiple_of_the_aggregate(step):
         return _likely_cause(step)
     if _Server(FedAvg()).follows(step):
         return "the server took the plain weighted mean, so record it as FedAvg"

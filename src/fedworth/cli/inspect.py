@@ -64,6 +64,8 @@ def describe(run: "fedworth.Run") -> dict[str, Any]:
         "without_solo": [client for client in run.clients if client not in run.solos],
         "late_solo": [client for client in run.clients if any(s.late for s in run.solo_checkpoints(client))],
         "policy": run.policy,
+        "columns": run.columns,
+        "classes": run.classes,
         "incomplete": run.incomplete,
         "simulation": simulation.settings if simulation else None,
     }
@@ -88,6 +90,7 @@ def _show(summary: dict[str, Any], run: "fedworth.Run") -> None:
     )
     if run.policy:
         say(f"Policy {run.policy}")
+    say(*(f"{term.title()}: {', '.join(summary[term])}." for term in ("columns", "classes") if summary[term]))
     restarts = ", ".join(map(str, summary["restarts"]))
     say(f"Server: {run.server}" + (f", restarted before round {restarts}." if restarts else "."))
     if settings := summary["simulation"]:

@@ -6,7 +6,7 @@ from typer import Argument, Option
 import fedworth
 from fedworth.cli.inspect import report
 from fedworth.cli.loading import factory
-from fedworth.cli.options import Json, RunFolder
+from fedworth.cli.options import Classes, Columns, Json, RunFolder
 from fedworth.errors import FedworthError
 
 _SERVERS = (
@@ -29,11 +29,14 @@ def record(
     ] = False,
     server: Annotated[str, Option(help=_SERVERS)] = "fedavg",
     policy: Annotated[str | None, Option(help="The policy agreed before training, or its hash.")] = None,
+    columns: Columns = None,
+    classes: Classes = None,
     json: Json = False,
 ) -> None:
     """Build a run from checkpoints that already exist.
 
-    They may be safetensors, .pt or .npz files, and are found from the listing's folder. A row for the
+    They may be PyTorch, safetensors or NumPy files, or folders that Transformers saved, and are found
+    from the listing's folder. A row for the
     client "global", with no weight, is the server's model after that round. The one in the round
     before the clients' first is the initial model.
 
@@ -45,13 +48,19 @@ def record(
 
     from fedworth.integrations import checkpoints
 
-    keys = None
-    if model:
-        if not isinstance(module := factory(model)(), nn.Module):
-            raise FedworthError(f"{model} must return a torch.nn.Module, not this {type(module).__name__}.")
-        keys = module.state_dict()
+    module = factory(model)() if model else None
+    if model and not isinstance(module, nn.Module):
+        raise FedworthError(f"{model} must return a torch.nn.Module, not this {type(module).__name__}.")
     with fedworth.show_progress():
         recorded = checkpoints.record(
-            listing, run, initial=initial, keys=keys, differences=differences, server=server, policy=policy
+            listing,
+            run,
+            initial=initial,
+            keys=module,
+            differences=differences,
+            server=server,
+            policy=policy,
+            columns=columns,
+            classes=classes,
         )
     report(recorded, json)

@@ -6,12 +6,12 @@ and improvements are sums over rows, which is n times their part in the objectiv
 
 from typing import Any
 
-import numba
 import numpy as np
 
 from fedworth.crowd.domains import Floats
+from fedworth.jit import compiler
 
-_compiled = numba.njit(cache=True, nogil=True, error_model="numpy", fastmath={"reassoc", "contract"})
+_compiled = compiler(nogil=True, error_model="numpy", fastmath={"reassoc", "contract"})
 _LOOKS = 8  # at the estimated gap, in each pass over the rows
 
 

@@ -1,8 +1,9 @@
 """What an estimator is."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import Any, ClassVar, Self
 
 import numpy as np
 
@@ -29,6 +30,11 @@ class Estimator(ABC):
     name: ClassVar[str]
     most_clients: ClassVar[int] = 5000
     takes_precision: ClassVar[bool] = False
+
+    @classmethod
+    def from_settings(cls, settings: Mapping[str, Any]) -> Self:
+        """The estimator that made a saved result, in whichever release."""
+        return cls(**settings)
 
     @abstractmethod
     def least_budget(self, n: int) -> int:

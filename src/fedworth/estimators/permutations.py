@@ -1,7 +1,9 @@
 """Truncated Monte Carlo (Ghorbani and Zou 2019), as Algorithms 4 and 5 of Alshahrani (2023)."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,8 +22,9 @@ MOST_PERMUTATIONS = 20_000
 class Tmc(Estimator):
     """The mean marginal contribution over random orders of the clients.
 
-    An order is cut off once its score is within `tolerance` × U(everyone) of U(everyone). Sampling
-    stops when `patience` iterations in a row each changed the values by less than `change` on
+    An order is cut off once its score is within `tolerance` × the gain of U(everyone). Without `of_gain`
+    that is `tolerance` × U(everyone), as in the paper, which cuts off everything if the gain is small.
+    Sampling stops when `patience` iterations in a row each changed the values by less than `change` on
     average, but not before `least_permutations`. `together` permutations advance side by side.
     """
 
@@ -32,6 +35,7 @@ class Tmc(Estimator):
     patience: int = 5
     least_permutations: int = 100
     together: int = 100
+    of_gain: bool = True
 
     def __post_init__(self) -> None:
         for name in ("tolerance", "change"):
@@ -43,7 +47,11 @@ class Tmc(Estimator):
     @classmethod
     def as_printed(cls) -> "Tmc":
         """The paper's own rule, which can stop by chance at the second iteration."""
-        return cls(patience=1, least_permutations=1, together=1)
+        return cls(patience=1, least_permutations=1, together=1, of_gain=False)
+
+    @classmethod
+    def from_settings(cls, settings: Mapping[str, Any]) -> Self:
+        return cls(**{"of_gain": False, **settings})  # release 0.2 had only the paper's cut-off
 
     def iteration(self, n: int, random: Random) -> Orders:
         return random.permutation(n)[None]
@@ -85,10 +93,9 @@ class Tmc(Estimator):
         members = np.zeros(orders.shape, bool)
         scores = np.tile(cache.nobody, (len(orders), 1))
         gains = np.zeros((*orders.shape, len(cache.nobody)))
+        near = self.tolerance * abs(cache.everyone[0] - (cache.nobody[0] if self.of_gain else 0))
         for step, joining in enumerate(orders.T):
-            going = np.flatnonzero(
-                np.abs(cache.everyone[0] - scores[:, 0]) >= self.tolerance * abs(cache.everyone[0])
-            )
+            going = np.flatnonzero(np.abs(cache.everyone[0] - scores[:, 0]) >= near)
             if not len(going):
                 break
             if ahead > 1 and step % ahead == 0:

@@ -27,7 +27,7 @@ def recompute(result: Result) -> Result:
     """What the result's estimator makes of its utilities. The test set's margins cannot be had this way."""
     game, n = _Saved(result), len(result.members)
     with refusing(f"The result's settings are not those of {result.estimator}", TypeError):
-        estimator = type(choose("estimator", result.estimator, ESTIMATORS))(**result.settings)
+        estimator = choose("estimator", result.estimator, ESTIMATORS).from_settings(result.settings)
     plan = Plan(n, estimator, result.budget, result.seed, result.precision)
     if not isinstance(estimator, Surrogate):
         return plan.solve(game)

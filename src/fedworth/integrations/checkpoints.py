@@ -4,11 +4,14 @@ import tempfile
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
+import torch
+from torch import nn
+
 from fedworth import progress
 from fedworth.aggregation.mean import weighted_mean
 from fedworth.errors import FedworthError, refusing
 from fedworth.files import SCRATCH_PREFIX, PathLike
-from fedworth.integrations.array_files import read_arrays
+from fedworth.integrations.array_files import read_checkpoint
 from fedworth.integrations.arrays import masks, named, plus, without
 from fedworth.integrations.listing import ListedRound, read_listing
 from fedworth.policy import PolicyChoice
@@ -22,15 +25,17 @@ def record(
     path: PathLike,
     *,
     initial: PathLike | None = None,
-    keys: Iterable[str] | None = None,
+    keys: Iterable[str] | nn.Module | None = None,
     differences: bool = False,
     server: ServerRule | str = "fedavg",
     policy: PolicyChoice = None,
+    columns: Iterable[str] | None = None,
+    classes: Iterable[str] | None = None,
 ) -> Run:
     """Make the run `path` from a table of round, client, weight and file. It appears whole or not at all.
 
-    `initial` is the model before the first round, unless the table lists it. `keys` names arrays
-    that are only numbered. With `differences`, the clients' files hold updates and not models.
+    `initial` is the model before the first round, unless the table lists it. `keys`, or the model itself,
+    names arrays that are only numbered. With `differences`, the clients' files hold updates and not models.
 
     A row whose round is `solo` or `solo 4` gives a solo run's whole model. Whoever lists it vouches
     that its client had seen no global model, so it counts as on time.
@@ -58,7 +63,9 @@ def record(
         target.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=target.parent, prefix=SCRATCH_PREFIX) as scratch:
             draft, files = Path(scratch, "run"), _Files(first, keys)
-            with Recorder(draft, files.initial, server=rule, policy=policy) as recorder:
+            with Recorder(
+                draft, files.initial, server=rule, policy=policy, columns=columns, classes=classes
+            ) as recorder:
                 _add_solos(recorder, listed.solos, files)
                 _add_rounds(recorder, rounds, files, differences)
             if target.exists():
@@ -87,8 +94,9 @@ def _split(
 class _Files:
     """Reads checkpoints of one model."""
 
-    def __init__(self, initial: Path, keys: Iterable[str] | None) -> None:
-        self._keys = None if keys is None else list(keys)
+    def __init__(self, initial: Path, keys: Iterable[str] | nn.Module | None) -> None:
+        self._keys = keys if keys is None or isinstance(keys, nn.Module) else list(keys)
+        self._shapes: dict[str, torch.Size] = {}
         state = self._named(initial)
         self._masks = masks(state)
         self.initial = checked_state(without(state, self._masks), f"The initial model ({initial})")
@@ -99,7 +107,9 @@ class _Files:
 
     def _named(self, file: Path) -> State:
         with refusing(f"Cannot use {file}", TypeError):
-            return named(read_arrays(file), self._keys, f"Name those of {file} with --model.")
+            return named(
+                read_checkpoint(file, self._shapes), self._keys, f"Name those of {file} with --model."
+            )
 
 
 def _add_solos(recorder: Recorder, solos: Mapping[tuple[str, int], Path], files: _Files) -> None:

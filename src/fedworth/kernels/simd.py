@@ -7,15 +7,17 @@ from collections.abc import Callable
 from typing import Any
 
 from llvmlite import binding, ir
-from numba import extending, njit, types
+from numba import extending, types
 from numba.core import cgutils
 from numba.cpython.unsafe import numbers
 from numba.extending import models, register_model
 
+from fedworth.jit import compiler
+
 # Four rows of lanes must fit in the registers with room to spare.
 WIDTH = 64 if binding.get_host_cpu_features().get("avx512f") else 16
 _VECTOR = ir.VectorType(ir.FloatType(), WIDTH)
-compiled = njit(cache=True, nogil=True, error_model="numpy")
+compiled = compiler(nogil=True, error_model="numpy")
 # Callers leave out the first argument, which Numba's own annotation does not say.
 intrinsic: Callable[[Callable[..., Any]], Callable[..., Any]] = extending.intrinsic
 trailing_zeros: Callable[..., Any] = numbers.trailing_zeros

@@ -11,9 +11,12 @@ _AMOUNT = re.compile(r"\+?(?=\.?[0-9])(?P<whole>[0-9]{0,30})(\.(?P<fraction>[0-9
 _PERCENT = re.compile(r"(?P<number>[0-9]{1,3}(\.[0-9]{1,12})?)\s*%")
 # The ISO 4217 currencies that are not divided into hundredths.
 _UNUSUAL = {
-    0: "BIF CLP DJF GNF ISK JPY KMF KRW PYG RWF UGX VND VUV XAF XOF XPF",
+    0: "BIF CLP DJF GNF ISK JPY KMF KRW PYG RWF UGX UYI VND VUV XAF XOF XPF",
     3: "BHD IQD JOD KWD LYD OMR TND",
+    4: "CLF UYW",
 }
+# Release 0.2 gave these two decimals, and so a policy that leaves them unwritten is hashed with two.
+ONCE_IN_HUNDREDTHS = ("CLF", "UYI", "UYW")
 
 
 def usual_decimals(currency: str | None) -> int:

@@ -27,8 +27,12 @@ class Header(Record):
 
 
 class RunHeader(Header):
+    SINCE_VERSION_2: ClassVar[tuple[str, ...]] = ("columns", "classes")
+
     server: AnyRule = FedAvg()
     policy: Sha256 | None = None
+    columns: tuple[str, ...] | None = None
+    classes: tuple[str, ...] | None = None
 
     @property
     def version(self) -> int:

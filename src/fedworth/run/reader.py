@@ -53,6 +53,12 @@ class Step:
     after: Tensor
 
 
+def read_header(folder: Path) -> RunHeader:
+    """What a run was begun with. This checks no hash."""
+    with refusing(f"The header of {folder / manifest.INITIAL} is damaged", ValueError):
+        return RunHeader.model_validate(TensorFile(folder / manifest.INITIAL).header or {})
+
+
 class Run:
     """A recorded run. Opening it checks every file against its hash."""
 
@@ -62,10 +68,11 @@ class Run:
         self._manifest = Manifest.of(self.path)
         self.fingerprint = self._manifest.fingerprint
         self.size = self._verify()  # bytes
-        with refusing(f"The header of {self.path / manifest.INITIAL} is damaged", ValueError):
-            header = RunHeader.model_validate(TensorFile(self.path / manifest.INITIAL).header or {})
+        header = read_header(self.path)
         self.server: ServerRule = header.server
         self.policy = header.policy  # the SHA-256 of the policy agreed before training, if any
+        # The names of the model's inputs and of its outputs, in order, if they were recorded.
+        self.columns, self.classes = header.columns, header.classes
         self.incomplete = self._why_incomplete()
         self.shapes = {key: tensor.shape for key, tensor in self.initial().items()}
         self.rounds = tuple(map(self._round, range(1, self._manifest.rounds + 1)))

@@ -1,7 +1,7 @@
 """Writing a run."""
 
 import os
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, Self, SupportsFloat
@@ -34,7 +34,8 @@ class Recorder:
 
     `server` is the rule that turns the mean update into the server's step: FedAvg unless given,
     and "other" for one that fedworth does not know.
-    `policy` is the one agreed before training, its file or its hash. A resumed run keeps both.
+    `policy` is the one agreed before training, its file or its hash. `columns` and `classes` name the
+    model's inputs and outputs in order, so that a test table is matched by name. A resumed run keeps these.
     """
 
     def __init__(
@@ -45,11 +46,13 @@ class Recorder:
         resume: bool = False,
         server: ServerRule | str | None = None,
         policy: PolicyChoice = None,
+        columns: Iterable[Any] | None = None,
+        classes: Iterable[Any] | None = None,
         simulation: Simulation | None = None,
     ) -> None:
         self.path = Path(path).absolute()
         state = checked_state(initial, "The initial model")
-        terms = checked_terms(server, policy)
+        terms = checked_terms(server, policy, columns, classes)
         self._failed = False
         self._spellings = Spellings()
         self._lock = FileLock(self.path / manifest.LOCK, mode=0o600, thread_local=False)

@@ -191,7 +191,25 @@ SERVERS: dict[str, type[ServerRule]] = {
 def as_rule(given: ServerRule | str) -> ServerRule:
     """A rule, or one as typed or printed: `fedadam`, `fedavgm,momentum=0.9`, `FedAvgM(momentum=0.9)`."""
     if isinstance(given, ServerRule):
-        return given
+        return _built_in(given)
     name, *settings = str(given).translate(str.maketrans("(),:", "    ")).split() or [""]
     pairs = (setting.partition("=") for setting in settings)
     return choose("server rule", name, SERVERS)(**{key.replace("-", "_"): value for key, _, value in pairs})
+
+
+def _built_in(rule: ServerRule) -> ServerRule:
+    """A run stores only a rule's name and settings, so a subclass must compute as its parent does."""
+    kind = type(rule)
+    parent = next((base for base in kind.__mro__ if base in SERVERS.values()), None)
+    if parent is None or any(
+        getattr(kind, method, None) is not getattr(parent, method, None)
+        for method in ("step", "remember", "move", "variance")
+    ):
+        raise FedworthError(
+            f"{kind.__name__} is a server rule of your own, which a run cannot store. Record with "
+            'server="other", and add solo runs to value it by.'
+        )
+    built_in: ServerRule = parent(
+        **{name: getattr(rule, name) for name in parent.model_fields if name != "name"}
+    )
+    return built_in

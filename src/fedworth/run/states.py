@@ -2,9 +2,10 @@
 
 import hashlib
 import math
-import re
+from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from numbers import Number
 from typing import Any
 
 import numpy as np
@@ -12,10 +13,10 @@ import torch
 from torch import Tensor
 
 from fedworth.errors import FedworthError, refusing
+from fedworth.run.key_names import by_name, by_prefix
+from fedworth.text import checked_text
 
 State = dict[str, Tensor]
-# Added by DataParallel, DistributedDataParallel and torch.compile.
-_WRAPPERS = re.compile(r"^(?:module\.|_orig_mod\.)+|(?<=\.)_orig_mod\.")
 
 
 def as_tensor(data: Any) -> Tensor:
@@ -63,17 +64,63 @@ def digest(things: Iterable[object]) -> str:
 
 
 def match_keys(keys: Iterable[str], known: Collection[str], owner: str, other: str) -> dict[str, str]:
-    """For each of the `owner`'s keys, the known key that it means, whatever wrappers prefixed either."""
-    unwrapped = {_WRAPPERS.sub("", key): key for key in known}
-    matches = {}
-    for key in keys:
-        match = key if key in known else unwrapped.get(_WRAPPERS.sub("", key))
-        if match is None:
-            raise FedworthError(f"{owner} has the key {key!r}, which {other} lacks.")
-        matches[key] = match
-    if len(set(matches.values())) < len(matches):
+    """For each key, the known one that names the same tensor, however either side was wrapped or saved.
+
+    Args:
+        keys: They may be only some of the model's, as an adapter's are.
+        known: All that they may mean.
+        owner: Who has `keys`, to open a refusal. A key with no match is refused, and so is one with several.
+        other: Who has `known`.
+
+    Returns:
+        Each of `keys` with its match.
+
+    >>> match_keys(["model.q.lora_A.weight"], ["q.weight", "q.lora_A.default.weight"], "The run", "the model")
+    {'model.q.lora_A.weight': 'q.lora_A.default.weight'}
+    """
+    keys = list(keys)
+    matches = by_name(keys, known)
+    if not all(matches.values()):
+        matches = by_prefix(keys, known) or matches
+    for key, found in matches.items():
+        if not found:
+            raise _unmatched(key, keys, known, owner, other)
+        if len(found) > 1:
+            raise FedworthError(
+                f"{owner} has the key {key!r}, which may be {found[0]!r} or {found[1]!r} in {other}. "
+                "Give the keys their full names, with the same prefix on both sides."
+            )
+    if len({found[0] for found in matches.values()}) < len(matches):
         raise FedworthError(f"{owner} has the same key twice, under different prefixes.")
-    return matches
+    return {key: found[0] for key, found in matches.items()}
+
+
+def _unmatched(key: str, keys: list[str], known: Collection[str], owner: str, other: str) -> FedworthError:
+    """Where a wrapper has tensors of its own, name one of those and not one that it only renamed."""
+    prefix = Counter(name.partition(".")[0] for name in keys).most_common(1)[0][0] + "."
+    inside = [name for name in keys if name.startswith(prefix)]
+    if not any(by_name(inside, known).values()) and by_prefix(inside, known):
+        key = next(name for name in keys if not name.startswith(prefix))
+        return FedworthError(
+            f"{owner} has the key {key!r}, which {other} lacks. Only those with the prefix {prefix!r} fit, "
+            "so use the wrapper that holds them all."
+        )
+    return FedworthError(f"{owner} has the key {key!r}, which {other} lacks.")
+
+
+def holds_numbers(key: str, entry: object) -> bool:
+    """False for what a state dict may hold besides tensors: a module's extra state, a version, settings."""
+    if isinstance(entry, Tensor | np.ndarray):
+        return True
+    if key.endswith("_extra_state"):
+        return False
+    if isinstance(entry, Mapping):  # a model inside a checkpoint is no setting, and is refused
+        return any(isinstance(part, Tensor | np.ndarray) for part in entry.values())
+    if isinstance(entry, list | tuple):
+        return bool(entry) and holds_numbers(key, entry[0])
+    return isinstance(entry, Number | np.bool_) or (
+        hasattr(entry, "__array__") and not isinstance(entry, str)
+    )
 
 
 def checked_state(given: object, owner: str, shapes: Mapping[str, torch.Size] | None = None) -> State:
@@ -81,6 +128,14 @@ def checked_state(given: object, owner: str, shapes: Mapping[str, torch.Size] | 
     if not isinstance(given, Mapping) or not given or not all(isinstance(key, str) for key in given):
         kind = "an empty one" if isinstance(given, Mapping) and not given else f"this {type(given).__name__}"
         raise FedworthError(f"{owner} must be a state dict of named tensors, not {kind}.")
+    others = by_name([key for key, entry in given.items() if not holds_numbers(key, entry)], shapes or ())
+    for key, found in others.items():
+        # Left out, it would pass for a tensor that training did not change.
+        if (found and not key.endswith("_extra_state")) or len(others) == len(given):
+            raise FedworthError(
+                f"{owner} holds a {type(given[key]).__name__} at {key!r}, not a tensor of numbers."
+            )
+    given = {checked_text(f"{owner} has a key that", key): given[key] for key in given if key not in others}
     names = match_keys(given, shapes or given, owner, "the initial model")
     state = {}
     for key, data in given.items():

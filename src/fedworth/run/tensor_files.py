@@ -75,7 +75,7 @@ class TensorFile(Mapping[str, Tensor]):
     """A memory-mapped file. Its pages are let go along with it and the tensors read from it."""
 
     def __init__(self, path: Path) -> None:
-        with refusing(f"Cannot read {path}", OSError, SafetensorError, ValueError):
+        with refusing(f"Cannot read {path}", OSError, SafetensorError, ValueError, RecursionError):
             self._file = safe_open(path, "pt")
             self.header: Any = json.loads((self._file.metadata() or {}).get(_HEADER, "null"))
         self._keys = dict.fromkeys(self._file.keys())

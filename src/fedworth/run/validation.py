@@ -8,11 +8,14 @@ from pathlib import Path
 from fedworth.clients import Client, as_client, in_order
 from fedworth.errors import FedworthError, refusing
 from fedworth.files import SCRATCH_PREFIX
-from fedworth.policy import Policy, PolicyChoice, as_policy
+from fedworth.policy import PolicyChoice, as_policy
 from fedworth.run import manifest
 from fedworth.run.headers import RunHeader
 from fedworth.run.manifest import LOCK, Manifest
 from fedworth.run.servers import ServerRule, as_rule
+from fedworth.sheets.names import agreed_names, checked_names
+
+_MOST_WEIGHT = 1e300  # so that sums over clients and rounds stay finite
 
 
 def check_folder(path: Path, resume: bool) -> bool:
@@ -32,12 +35,19 @@ def check_folder(path: Path, resume: bool) -> bool:
     return False
 
 
-def checked_terms(server: ServerRule | str | None, policy: PolicyChoice) -> RunHeader:
+def checked_terms(
+    server: ServerRule | str | None, policy: PolicyChoice, columns: object, classes: object
+) -> RunHeader:
     """The run's header, with only what was given counted as set."""
     terms: dict[str, object] = {} if server is None else {"server": as_rule(server)}
+    is_hash = isinstance(policy, str) and re.fullmatch("[0-9a-fA-F]{64}", policy)
+    agreed = None if is_hash else as_policy(policy)
     if policy is not None:
-        is_hash = isinstance(policy, str) and re.fullmatch("[0-9a-fA-F]{64}", policy)
-        terms["policy"] = str(policy).lower() if is_hash else (as_policy(policy) or Policy()).sha256
+        terms["policy"] = agreed.sha256 if agreed else str(policy).lower()
+    for term, given in (("columns", columns), ("classes", classes)):
+        if names := checked_names(term, given):
+            # A clash must show now, and not when training is over.
+            terms[term] = agreed_names(term, {"the run": names, "the policy": getattr(agreed, term, None)})
     return RunHeader.model_validate(terms)
 
 
@@ -51,14 +61,20 @@ def checked_weights(models: object, weights: object, number: int) -> dict[Client
     checked = {}
     for client in in_order(map(as_client, models)):
         with refusing(
-            f"In round {number}, the weight of client {client!r}", TypeError, ValueError, RuntimeError
+            f"In round {number}, the weight of client {client!r}",
+            TypeError,
+            ValueError,
+            RuntimeError,
+            OverflowError,
         ):
             checked[client] = float(weights[client])
             if not 0 <= checked[client] < math.inf:
                 raise ValueError(f"it must be finite and not negative, but is {checked[client]}.")
-    if checked and not 0 < sum(checked.values()) < math.inf:
+            if checked[client] > _MOST_WEIGHT:
+                raise ValueError(f"{checked[client]:g} is too large to add up. Scale all the weights down.")
+    if checked and not any(checked.values()):
         raise FedworthError(
-            f"In round {number}, the weights of {list(checked)} sum to {sum(checked.values()):g}, "
+            f"In round {number}, the weights of {list(checked)} sum to 0, "
             "so the models have no weighted mean."
         )
     return checked

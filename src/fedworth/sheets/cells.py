@@ -4,6 +4,8 @@ import re
 from collections.abc import Iterable, Iterator
 
 GROUPING = {".": ",' \u2019\xa0\u202f", ",": ".' \u2019\xa0\u202f"}  # by decimal mark
+MISSING = frozenset(("", "na", "n/a", "nan", "null", "none", "<na>", "?"))  # in lower case
+_ERROR = re.compile(r"#(N/A|[A-Z][A-Z_/0]*[!?])")
 _NUMBER = {
     mark: re.compile(
         rf"[-+]?(?=[{mark}]?\d)([1-9]\d?\d?([{marks}]\d{{3}})+|\d*)([{mark}]\d*)?([eE][-+]?\d+)?"
@@ -23,6 +25,11 @@ def as_text(cell: object) -> str:
 
 def is_number(cell: object) -> bool:
     return type(cell) in (int, float)
+
+
+def is_error(text: str) -> bool:
+    """Whether a spreadsheet program shows this in place of a value, as it does #REF! and #DIV/0!."""
+    return text.startswith("#") and bool(_ERROR.fullmatch(text))
 
 
 def read_number(text: str, mark: str) -> float | None:

@@ -9,6 +9,7 @@ from typing import Any
 from fedworth.errors import FedworthError, refusing
 from fedworth.sheets.cells import as_text, column_key
 from fedworth.sheets.sheet import Sheet
+from fedworth.sheets.workbooks import read_tabs
 
 MOST_BYTES = 500 * 10**6
 _TITLE_ROWS = 100
@@ -16,8 +17,13 @@ _SEPARATORS = "\t,;| "
 _SPREADSHEETS = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
 
 
-def read_sheet(path: str | Path, needs: Sequence[str], aliases: Mapping[str, Sequence[str]] = {}) -> Sheet:
-    """Read the table whose header has the columns `needs`. `aliases` lists other names for a column."""
+def read_sheet(
+    path: str | Path, needs: Sequence[str], aliases: Mapping[str, Sequence[str]] = {}, unique: bool = True
+) -> Sheet:
+    """Read the table whose header has the columns `needs`. `aliases` lists other names for a column.
+
+    Unless `unique` is false, only one column may go by each of `needs`.
+    """
     path = Path(path)
     known = {column_key(other): column_key(name) for name, others in aliases.items() for other in others}
     with (
@@ -26,7 +32,7 @@ def read_sheet(path: str | Path, needs: Sequence[str], aliases: Mapping[str, Seq
     ):
         if path.stat().st_size > MOST_BYTES:
             raise FedworthError(f"{path} is larger than the limit of {MOST_BYTES // 10**6} MB for a table.")
-        tabs = _tabs(path) if path.suffix.lower() in _SPREADSHEETS else {}
+        tabs = read_tabs(path) if path.suffix.lower() in _SPREADSHEETS else {}
         texts = {} if tabs else {separator: _rows(path, separator, strict=False) for separator in _SEPARATORS}
         headers = _headers(path, {**tabs, **texts}, needs, known)
         if tabs and len(headers) > 1:
@@ -39,7 +45,7 @@ def read_sheet(path: str | Path, needs: Sequence[str], aliases: Mapping[str, Seq
         while not header[-1]:
             header.pop()
         meant = [known.get(key, key) for key in map(column_key, header)]
-        for name in needs:
+        for name in needs if unique else ():
             if (count := meant.count(column_key(name))) > 1:
                 raise FedworthError(f"{path} has {count} columns named {name!r}. It needs exactly one.")
         body = islice(tabs[view] if tabs else _rows(path, view, strict=True), top, None)
@@ -49,17 +55,19 @@ def read_sheet(path: str | Path, needs: Sequence[str], aliases: Mapping[str, Seq
 def _headers(
     path: Path, views: Mapping[str, Iterable[Any]], needs: Sequence[str], known: Mapping[str, str]
 ) -> dict[str, tuple[int, list[str]]]:
-    """In each view of the file that has one, the fullest early row that names all of `needs`."""
+    """In each view of the file that has one, the widest early row that names all of `needs`."""
     wanted, headers = set(map(column_key, needs)), {}
     nearest: set[str] = set()
     for view, rows in views.items():
-        fullest = 0
+        widest = 0
         for number, row in enumerate(islice(rows, _TITLE_ROWS), 1):
             names = list(map(as_text, row))
             found = wanted & {known.get(key, key) for key in map(column_key, names)}
             nearest = max(nearest, found, key=len)
-            if found == wanted and (filled := sum(map(bool, names))) > fullest:
-                headers[view], fullest = (number, names), filled
+            # A header may have no name for the index, and a row under it may hold a column's name.
+            width = max((place for place, name in enumerate(names, 1) if name), default=0)
+            if found == wanted and width > widest:
+                headers[view], widest = (number, names), width
     if not headers:
         missing = ", ".join(repr(name) for name in needs if column_key(name) not in nearest)
         raise FedworthError(f"{path} has no column {missing}. Its header must name: {', '.join(needs)}.")
@@ -74,14 +82,3 @@ def _rows(path: Path, separator: str, strict: bool) -> Iterator[list[str]]:
         except csv.Error as error:
             if strict:
                 raise FedworthError(f"{path}, line {rows.line_num}: {error}. Check the quotes.") from error
-
-
-def _tabs(path: Path) -> dict[str, list[Any]]:
-    from python_calamine import CalamineError, CalamineWorkbook
-
-    with (
-        refusing(f"Cannot read {path} as a spreadsheet", CalamineError),
-        CalamineWorkbook.from_path(path) as book,
-    ):
-        tabs = {name: book.get_sheet_by_name(name, load_merged_cells=False) for name in book.sheet_names}
-        return {name: tab.to_python(skip_empty_area=False) for name, tab in tabs.items()}

@@ -4,7 +4,7 @@ import copy
 import math
 import re
 from collections.abc import Iterable, Mapping
-from functools import cached_property
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, Self
 
@@ -12,7 +12,17 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fedworth.errors import FedworthError
-from fedworth.sheets.cells import GROUPING, as_text, column_key, decimal_marks, is_number, read_number
+from fedworth.sheets.cells import (
+    GROUPING,
+    MISSING,
+    as_text,
+    column_key,
+    decimal_marks,
+    is_error,
+    is_number,
+    read_number,
+)
+from fedworth.sheets.workbooks import UNCALCULATED
 
 
 class Sheet:
@@ -51,6 +61,8 @@ class Sheet:
         if not self.rows:
             raise FedworthError(f"{path} has no rows under its header.")
         self._cells = np.array(cells, dtype=object).reshape(-1, width)
+        self._kept = np.arange(len(self.rows))
+        self._table_mark = cache(partial(_one_mark, self._cells))  # shared with the parts that `only` makes
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -61,7 +73,7 @@ class Sheet:
     def only(self, kept: NDArray[np.bool_]) -> Self:
         """The table with the rows where `kept` is true. They keep their numbers."""
         part = copy.copy(self)
-        part._cells, part.rows = self._cells[kept], np.array(self.rows)[kept].tolist()
+        part._kept, part.rows = self._kept[kept], np.array(self.rows)[kept].tolist()
         return part
 
     def name(self, column: str) -> str:
@@ -72,17 +84,34 @@ class Sheet:
         """An error that points at a cell. `index` counts this sheet's rows from 0."""
         return FedworthError(f"{self.path}, row {self.rows[index]}, column {self.name(column)!r}: {problem}")
 
+    def error_refusal(self, index: int, column: str, text: str) -> FedworthError:
+        if text == UNCALCULATED:
+            problem = (
+                "its formula was saved without a result. Open the file in a spreadsheet program and save it."
+            )
+            return self.refusal(index, column, problem)
+        return self.refusal(index, column, f"it shows the error {text}. Repair the cell, or delete the row.")
+
     def text(self, column: str, *, required: bool = True) -> list[str]:
         """The cells as typed, less the spaces around them: `007` and `NA` stay as they are."""
-        cells = self._cells[:, self._place(column)].tolist()
+        cells = self._column(column)
         texts = list(map(str.strip if self._separator else as_text, cells))
         if required and "" in texts:
             raise self.refusal(texts.index(""), column, "the cell is empty.")
+        # In a CSV file such text may be a name. In a workbook it is no text at all.
+        for index, text in enumerate(texts if required and not self._separator else ()):
+            if is_error(text):
+                raise self.error_refusal(index, column, text)
         return texts
 
-    def numbers(self, column: str) -> NDArray[np.float64]:
-        """Finite numbers, written with a decimal point or a decimal comma."""
-        cells = self._cells[:, self._place(column)].tolist()
+    def numbers(self, column: str, *, missing: bool = False) -> NDArray[np.float64]:
+        """Finite numbers, with a decimal point or comma. With `missing`, an empty cell or NA is NaN."""
+        if missing:
+            given = np.array([text.casefold() not in MISSING for text in self.text(column, required=False)])
+            numbers = np.full(len(self), np.nan)
+            numbers[given] = (self if given.all() else self.only(given)).numbers(column)
+            return numbers
+        cells = self._column(column)
         typed = cells if self._separator else [cell for cell in cells if not is_number(cell)]
         whole = "".join(typed if self._separator else map(str, typed))
         mark = self._decimal_mark(typed) if "." in whole or "," in whole else "."
@@ -96,7 +125,7 @@ class Sheet:
         return np.array([self._number(cell, mark, index, column) for index, cell in enumerate(cells)])
 
     def numbers_or_blanks(self, column: str) -> list[float | None]:
-        cells = self._cells[:, self._place(column)].tolist()
+        cells = self._column(column)
         mark, texts = self._decimal_mark(cells), self.text(column, required=False)
         return [
             self._number(cell, mark, row, column) if texts[row] else None for row, cell in enumerate(cells)
@@ -108,6 +137,10 @@ class Sheet:
             raise self.refusal(index, column, f"{numbers[index]:g} is not a whole number of up to 15 digits.")
         return numbers.astype(np.int64)
 
+    def _column(self, column: str) -> list[Any]:
+        cells: list[Any] = self._cells[self._kept, self._place(column)].tolist()
+        return cells
+
     def _place(self, column: str) -> int:
         places = self._places.get(f"={column}") or self._places.get(column_key(column), [])
         if len(places) != 1:
@@ -117,18 +150,15 @@ class Sheet:
 
     def _decimal_mark(self, cells: list[Any]) -> str | None:
         """What the column shows, or failing that the rest of the table. 1.234 alone shows nothing."""
-        return next(decimal_marks(cells), None) or self._table_mark
-
-    @cached_property
-    def _table_mark(self) -> str | None:
-        marks = set(decimal_marks(set(self._cells.flat)))
-        return marks.pop() if len(marks) == 1 else None
+        return next(decimal_marks(cells), None) or self._table_mark()
 
     def _number(self, cell: Any, mark: str | None, index: int, column: str) -> float:
         if is_number(cell):
             return float(cell)
         if not (text := as_text(cell)):
             raise self.refusal(index, column, "the cell is empty.")
+        if is_error(text):
+            raise self.error_refusal(index, column, text)
         if not mark and self._separator == "," and "," not in text:
             mark = "."
         readings = {read_number(text, each) for each in mark or ".,"} - {None}
@@ -140,3 +170,8 @@ class Sheet:
         if (number := next(iter(readings), None)) is None or not math.isfinite(number):
             raise self.refusal(index, column, f"{text[:40]!r} is not a finite number.")
         return number
+
+
+def _one_mark(cells: NDArray[Any]) -> str | None:
+    marks = set(decimal_marks(set(cells.flat)))
+    return marks.pop() if len(marks) == 1 else None
