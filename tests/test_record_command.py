@@ -138,7 +138,7 @@ def test_a_bad_listing_is_refused(rows, record, tmp_path, row, column, cell, mes
             lambda path: torch.save({"model": TEST, "net": TEST}, path),
             "several models",
         ),
-        ("x.npz", lambda path: np.savez(path, w=np.array([{}])), "holds no tensors, only w"),
+        ("x.npz", lambda path: np.savez(path, w=np.array([{}])), "a list at 'w'"),
         *[(f"x.{suffix}", lambda path: path.write_text("cut short"), "Cannot read") for suffix in SAVERS],
     ],
 )

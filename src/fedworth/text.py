@@ -9,6 +9,11 @@ _UNSAFE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
+def as_text(cell: object) -> str:
+    """A spreadsheet keeps the name 7 as the number 7.0."""
+    return str(int(cell) if isinstance(cell, float) and cell.is_integer() else cell).strip()
+
+
 def legible(text: object) -> str:
     return _UNSAFE.sub(lambda match: ascii(match[0])[1:-1], str(text))
 

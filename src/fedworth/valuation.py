@@ -20,6 +20,7 @@ from fedworth.estimators import Estimator, Game, GameSpec, Plan
 from fedworth.files import PathLike
 from fedworth.games import RecordedGame, find_game
 from fedworth.games.roster import Rostered, payees
+from fedworth.names import agreed_names
 from fedworth.policy import Policy, PolicyChoice, as_policy
 from fedworth.policy.settling import settled_terms
 from fedworth.results import Attendance, Result
@@ -31,6 +32,7 @@ from fedworth.run.states import full_precision
 from fedworth.scoring.metrics import MetricChoice, find_metric
 from fedworth.scoring.metrics.custom import metric_name
 from fedworth.scoring.setup import ScoringInputs, ScoringSetup
+from fedworth.sheets.examples import in_models_order
 from fedworth.updates import History
 
 Names = str | Sequence[str] | None
@@ -128,7 +130,7 @@ def value(
         logging.getLogger("fedworth").warning(warning)
 
     inputs = ScoringInputs(model, test, evaluate, terms.metric, plan.seed, device, options)
-    played = make_game(run, inputs, terms.game, terms.baseline, policy.test_set)
+    played = make_game(run, inputs, terms.game, terms.baseline, policy.test_set, policy=policy)
     result = plan.solve(Rostered(played, members) if policy.roster else played, cluster)
     result = result.model_copy(
         update={
@@ -153,9 +155,12 @@ def make_game(
     baseline: str | float = "auto",
     test_sha256: str | None = None,
     plain: bool = False,
+    policy: Policy | None = None,
 ) -> RecordedGame:
     """`test_sha256` is the hash that the test set must have. With `plain`, models are scored one by one."""
     kind = find_game(game, run) if isinstance(game, str) else game
+    names = (agreed_names(term, run, policy) for term in ("columns", "classes"))
+    inputs = replace(inputs, test=in_models_order(inputs.test, *names))
     setup = ScoringSetup(_completed(inputs, run), run.initial(), run.changed_keys())
     found = setup.test.sha256() if setup.test else None
     if test_sha256 not in (None, found):
@@ -188,7 +193,7 @@ def attendance(run: Run, members: dict[Client, Client]) -> tuple[Attendance, ...
             client=client,
             member=members[client],
             rounds=tuple(weights),
-            weight=median(weights.values()),
+            weight=2 * median(weight / 2 for weight in weights.values()),  # two of 1e308 have no sum
             counted=any(weights.values()),
         )
         for client, weights in run.weights_by_client().items()

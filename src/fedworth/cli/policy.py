@@ -1,11 +1,11 @@
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
 import fedworth
 from fedworth.cli.loading import load_test_set
-from fedworth.cli.options import Json, Overwrite
+from fedworth.cli.options import Classes, Columns, Json, Overwrite
 from fedworth.cli.value import Label
 from fedworth.errors import FedworthError, refusing
 
@@ -16,6 +16,8 @@ def policy(
         str | None, Option(help="The test set, as for `value`, or a simulated run. Its hash goes in.")
     ] = None,
     label: Label = None,
+    columns: Columns = None,
+    classes: Classes = None,
     currency: Annotated[str | None, Option(help="A code such as EUR.")] = None,
     check: Annotated[
         bool, Option("--check", help="Write nothing: read the file and print its hash.")
@@ -26,6 +28,7 @@ def policy(
     """Write a commented policy to start from, or check one."""
     from fedworth.cli.output import print_json, say
     from fedworth.files import check_writable, write_atomically
+    from fedworth.names import agreed_names
     from fedworth.policy.starter import starter
     from fedworth.report.words import rule
 
@@ -35,33 +38,43 @@ def policy(
                 f"{file} already exists. Read it with --check, or replace it with --overwrite."
             )
         check_writable(file, overwrite)
-        code = fedworth.Policy(currency=currency).currency
-        text = starter(_hash(test, label, 0) if test else None, code)
+        asked = fedworth.Policy(currency=currency, columns=columns, classes=classes)
+        rows = _test_set(test, label, asked.columns, asked.classes) if test else None
+        # With its columns in the policy, the same table passes in any order of them.
+        inputs = asked.columns or getattr(rows, "columns", None)
+        text = starter(
+            _hash(rows, 0) if test else None, asked.currency, columns=inputs, classes=asked.classes
+        )
         with refusing(f"Cannot write {file}", OSError):
             write_atomically(file, text)
     elif currency:
         raise FedworthError("--check changes nothing. Set the currency in the file.")
     terms = fedworth.Policy.load(file)
-    if check and test and (digest := _hash(test, label, terms.seed or 0)) != terms.test_set:
-        raise FedworthError(
-            f"The test set's hash is {digest}, and the policy names {terms.test_set or 'none'}."
-        )
+    if check and test:
+        names = agreed_names("columns", None, terms, columns), agreed_names("classes", None, terms, classes)
+        if (digest := _hash(_test_set(test, label, *names), terms.seed or 0)) != terms.test_set:
+            raise FedworthError(
+                f"The test set's hash is {digest}, and the policy names {terms.test_set or 'none'}."
+            )
     if json:
-        print_json({"path": str(file), "sha256": terms.sha256} | terms.model_dump())
+        print_json({"path": str(file), "sha256": terms.sha256} | dict(terms))
     elif check:
         say(rule(terms), f"Policy {terms.sha256}")
     else:
         say(f"Wrote {file}. Edit it, agree it, and get its hash from: fedworth policy {file} --check")
 
 
-def _hash(test: str, label: str | None, seed: int) -> str:
+def _test_set(test: str, label: str | None, columns: Any, classes: Any) -> Any:
     from fedworth.run.manifest import MANIFEST
-    from fedworth.scoring.test_set import TestSet
 
     if not Path(test, MANIFEST).is_file():
-        rows = load_test_set(test, label)
-    elif simulation := fedworth.Run(test).simulation():
-        rows = simulation.inputs, simulation.labels
-    else:
-        raise FedworthError(f"The run {test} holds no test set: only a simulated one does.")
+        return load_test_set(test, label, columns, classes)
+    if simulation := fedworth.Run(test).simulation():
+        return simulation.inputs, simulation.labels
+    raise FedworthError(f"The run {test} holds no test set: only a simulated one does.")
+
+
+def _hash(rows: Any, seed: int) -> str:
+    from fedworth.scoring.test_set import TestSet
+
     return TestSet(rows, seed, next_token=True).sha256()

@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Option
 
 import fedworth
-from fedworth.cli.loading import factory, function, load_test_set
-from fedworth.cli.options import Device, Json, Overwrite, RunFolder
+from fedworth.cli.loading import factory, function, load_test_set, model_names
+from fedworth.cli.options import Classes, Columns, Device, Json, Overwrite, RunFolder
 from fedworth.errors import FedworthError, choose
 
 if TYPE_CHECKING:
@@ -32,6 +32,8 @@ def value(
     predict: Predict = None,
     test: Test = None,
     label: Label = None,
+    columns: Columns = None,
+    classes: Classes = None,
     evaluate: Evaluate = None,
     policy: Annotated[Path | None, Option(help="The agreed policy, a TOML file.")] = None,
     game: Annotated[str | None, Option(help="auto, replay, blend, or, mr or gtg.  [default: auto]")] = None,
@@ -88,7 +90,9 @@ def value(
     with fedworth.show_progress(), redirect_stdout(sys.stderr):
         result = fedworth.value(
             run,
-            **load_inputs(model, predict, test, label, evaluate, metric),
+            **load_inputs(
+                model, predict, test, label, evaluate, metric, **model_names(run, terms, columns, classes)
+            ),
             policy=terms,
             game=game,
             estimator=method,
@@ -124,6 +128,7 @@ def load_inputs(
     label: str | None,
     evaluate: str | None,
     metric: str | None,
+    **names: Any,
 ) -> dict[str, Any]:
     """The model, test set and metric named on the command line, as keywords."""
     if label is not None and not test:
@@ -133,7 +138,7 @@ def load_inputs(
     return {
         "model": factory(model)() if model else function(predict) if predict else None,
         "evaluate": function(evaluate) if evaluate else None,
-        "test": load_test_set(test, label) if test else None,
+        "test": load_test_set(test, label, **names) if test else None,
         "metric": function(metric) if metric and ":" in metric else metric,
     }
 

@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Argument, Option
 
 import fedworth
-from fedworth.cli.options import Device, Json
+from fedworth.cli.loading import model_names
+from fedworth.cli.options import Classes, Columns, Device, Json
 from fedworth.cli.pay import ResultFile, load_result
 from fedworth.cli.value import Evaluate, Label, Model, Predict, Test, load_inputs
 
@@ -27,6 +28,8 @@ def verify(
     predict: Predict = None,
     test: Test = None,
     label: Label = None,
+    columns: Columns = None,
+    classes: Classes = None,
     evaluate: Evaluate = None,
     metric: Annotated[str | None, Option(help="file.py:function, if the result used one.")] = None,
     device: Device = "auto",
@@ -41,7 +44,8 @@ def verify(
 
     loaded = load_result(result)
     with fedworth.show_progress(), redirect_stdout(sys.stderr):
-        inputs = load_inputs(model, predict, test, label, evaluate, metric)
+        names = model_names(run, loaded.policy, columns, classes) if test else {}
+        inputs = load_inputs(model, predict, test, label, evaluate, metric, **names)
         found = fedworth.verify(
             loaded, statements or (), pot=pot, policy=policy, run=run, device=device, **inputs
         )

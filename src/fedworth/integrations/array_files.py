@@ -14,8 +14,8 @@ from torch import Tensor
 
 from fedworth.errors import FedworthError, refusing
 from fedworth.integrations.pickles import Unread, load_pickle, load_torch
+from fedworth.names import listed
 from fedworth.run.states import holds_numbers
-from fedworth.sheets.names import listed
 
 _TORCH = (".pt", ".pth", ".ckpt", ".bin", ".tar")
 SUFFIXES = (".safetensors", ".npz", ".npy", ".pkl", ".pickle", *_TORCH)

@@ -9,8 +9,8 @@ from fedworth.errors import FedworthError
 from fedworth.files import PathLike
 from fedworth.integrations.array_files import SUFFIXES, read_arrays
 from fedworth.integrations.test_tables import LABELS, NAME_LABEL, read_table
+from fedworth.names import checked_names, listed
 from fedworth.sheets.examples import Examples
-from fedworth.sheets.names import checked_names, listed
 
 _INPUTS = ("x", "input", "inputs", "features", "data", "images")
 
@@ -39,7 +39,7 @@ def read_test_set(
     ...     _ = path.write_text("id,dose,age,label\\n1,0.5,61,ill\\n2,,35,well")
     ...     inputs, labels = read_test_set(path, columns=["age", "dose"], classes=["well", "ill"])
     >>> inputs.tolist(), labels.tolist()
-    ([[61.0, 0.5], [35.0, nan]], [1, 0])
+    ([[61.0, 0.5], [35.0, nan]], [1.0, 0.0])
     """
     path = Path(path).expanduser()
     if not path.is_file():

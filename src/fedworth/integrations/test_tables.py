@@ -10,14 +10,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fedworth.errors import FedworthError, refusing
+from fedworth.names import find_names, listed
 from fedworth.sheets import read_sheet
-from fedworth.sheets.cells import MISSING, column_key, is_error, read_number
+from fedworth.sheets.cells import MISSING, TRUTHS, column_key, is_error, read_number
 from fedworth.sheets.examples import Examples, find_columns
-from fedworth.sheets.names import find_names, listed
 
 LABELS = ("label", "labels", "y", "target", "targets", "class")
 NAME_LABEL = "Say which holds the labels with --label."
-_TRUTHS = {"false": 0.0, "true": 1.0}
 _ROW_NUMBER = re.compile(r"id|idx|index|row|row(id|no|number)|unnamed\d+|level0|indexlevel\d+")
 _IDENTIFIER = re.compile(r"(?i:(.*[\W_])?(id|uuid))|.*[a-z]I[dD]")
 
@@ -117,7 +116,7 @@ class _Sheet(_Table):
         words = [
             text
             for text in sample
-            if text.casefold() not in _TRUTHS and all(read_number(text, m) is None for m in ".,")
+            if text.casefold() not in TRUTHS and all(read_number(text, m) is None for m in ".,")
         ]
         return len(words) > len(sample) / 2
 
@@ -138,8 +137,8 @@ class _Sheet(_Table):
 
     def _truths(self, name: str) -> NDArray[Any] | None:
         texts = self._sheet.text(name, required=False)
-        if all(text.casefold() in _TRUTHS or text.casefold() in MISSING for text in texts):
-            return np.array([_TRUTHS.get(text.casefold(), np.nan) for text in texts])
+        if all(text.casefold() in TRUTHS or text.casefold() in MISSING for text in texts):
+            return np.array([TRUTHS.get(text.casefold(), np.nan) for text in texts])
         return None
 
 

@@ -1,5 +1,8 @@
 """A commented policy to start from."""
 
+import json
+from collections.abc import Sequence
+
 _STARTER = """\
 # How this federation values and pays its members. Agree it before training.
 # `fedworth policy FILE --check` prints its hash, which the recorder can store in the run.
@@ -11,7 +14,7 @@ metric = "accuracy"   # or auroc, log-loss, dice, r2 and others: see `fedworth v
 baseline = "auto"     # the gain counts from the better of the initial model and a constant guess
 seed = 0
 {test_set}
-
+{names}
 # How a pot is split.
 {currency}
 # decimals = 2        # of the minor unit; without this, the currency's own
@@ -34,10 +37,15 @@ no_training = "refuse"
 """
 
 
-def starter(test_set: str | None = None, currency: str | None = None) -> str:
+def starter(test_set: str | None = None, currency: str | None = None, **names: Sequence[str] | None) -> str:
     return _STARTER.format(
         test_set=f'test_set = "{test_set}"'
         if test_set
         else '# test_set = "..."    # the hash that `fedworth policy --test ...` writes here',
+        names="".join(
+            f"{term} = {json.dumps(list(given), ensure_ascii=False)}  # in the model's order\n"
+            for term, given in names.items()
+            if given
+        ),
         currency=f'currency = "{currency}"' if currency else '# currency = "EUR"',
     )

@@ -12,12 +12,14 @@ from difflib import get_close_matches
 from pathlib import Path
 from typing import Annotated, Any, Self
 
-from pydantic import Field, StrictInt, ValidationError, model_validator
+from pydantic import Field, StrictInt, ValidationError, model_serializer, model_validator
 
 from fedworth.clients import Client
 from fedworth.errors import FedworthError, as_typed, choose, refusing
 from fedworth.files import PathLike, Record
-from fedworth.policy.money import as_money, percent, to_units, usual_decimals
+from fedworth.names import checked_names
+from fedworth.policy.money import ONCE_IN_HUNDREDTHS, as_money, percent, to_units, usual_decimals
+from fedworth.text import checked_text
 
 VALUATION_TERMS = ("game", "estimator", "metric", "baseline", "seed", "budget", "precision")
 # Listed here so that a slip shows when the policy is agreed, and not after training.
@@ -59,6 +61,8 @@ class Policy(Record):
     budget: Annotated[StrictInt, Field(ge=1)] | None = None
     precision: Annotated[float, Field(gt=0, lt=1)] | None = None
     test_set: str | None = None  # its hash
+    columns: tuple[str, ...] | None = None  # the test table's that are the model's inputs, in order
+    classes: tuple[str, ...] | None = None  # the labels, in the order of the model's outputs
 
     # `sha256` leaves defaults out, so these can never change.
     currency: str | None = None
@@ -83,14 +87,29 @@ class Policy(Record):
 
     @model_validator(mode="after")
     def _spell_amounts_one_way(self) -> Self:
+        if "decimals" not in self.model_fields_set:
+            object.__setattr__(self, "decimals", usual_decimals(self.currency))
+        hashed = 2 if self._hashes_as_hundredths else self.decimals
         for term in ("floor", "cap"):
             if not (limit := getattr(self, term)).endswith("%"):
-                units = to_units(limit, self.decimals, f"`{term}`", least=int(term == "cap"))
-                object.__setattr__(self, term, f"{as_money(units, self.decimals):f}" if units else "0%")
+                finest = max(hashed, self.decimals)
+                units = to_units(limit, finest, f"`{term}`", least=int(term == "cap"))
+                coarse, rest = divmod(units, 10 ** (finest - hashed))
+                amount = as_money(units, finest) if rest else as_money(coarse, hashed)
+                object.__setattr__(self, term, f"{amount:f}" if units else "0%")
         alike = self.floor.endswith("%") == self.cap.endswith("%")
         if alike and Decimal(self.floor.rstrip("%")) > Decimal(self.cap.rstrip("%")):
             raise FedworthError(f"The floor of {self.floor} is above the cap of {self.cap}.")
         return self
+
+    @property
+    def _hashes_as_hundredths(self) -> bool:
+        return self.currency in ONCE_IN_HUNDREDTHS and "decimals" not in self.model_fields_set
+
+    @model_serializer(mode="wrap")
+    def _leave_such_decimals_unwritten(self, usual: Any) -> dict[str, Any]:
+        hidden = "decimals" if self._hashes_as_hundredths else None
+        return {term: value for term, value in usual(self).items() if term != hidden}
 
     @classmethod
     def load(cls, path: PathLike) -> Self:
@@ -162,7 +181,6 @@ def _tidied(given: Mapping[str, Any]) -> dict[str, Any]:
             raise FedworthError(f"`{term}` is set twice.")
         if value is not None:
             terms[term] = _tidy(term, value)
-    terms.setdefault("decimals", usual_decimals(terms.get("currency")))
     return terms
 
 
@@ -180,6 +198,8 @@ def _tidy(term: str, value: Any) -> Any:
         return _limit(term, value)
     if term in ("roster", "rulings"):
         return _table(term, value)
+    if term in ("columns", "classes"):
+        return checked_names(term, value)
     if term == "test_set":
         if not re.fullmatch("[0-9a-fA-F]{64}", text):
             raise FedworthError(f"`test_set` must be the hash that `fedworth policy` gives, not {value!r}.")
@@ -221,6 +241,7 @@ def _table(term: str, table: Any) -> dict[str, str]:
             raise FedworthError(f"`{key}` stands under [{term}], where it has no effect. Move it above.")
         if not isinstance(entry, str) or not entry.strip():
             raise FedworthError(f"Each line of [{term}] reads {shape}, with quotes, and {key!r} does not.")
+        checked_text(f"A name in [{term}]", f"{key} = {entry}")
     return {
         str(key): entry.strip() if term == "roster" else _one_of("ruling", entry, "pay exclude")
         for key, entry in table.items()

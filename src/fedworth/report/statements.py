@@ -71,7 +71,7 @@ class Statement:
     @classmethod
     def read(cls, path: Path) -> "Statement":
         page = _Page()
-        with refusing(f"Cannot read the statement {path}", OSError, ValueError):
+        with refusing(f"Cannot read the statement {path}", OSError, ValueError, RecursionError):
             if path.stat().st_size <= _MOST_BYTES:
                 page.feed(path.read_text("utf-8"))
             if "fedworth-statement" not in page.meta:

@@ -8,12 +8,12 @@ from pathlib import Path
 from fedworth.clients import Client, as_client, in_order
 from fedworth.errors import FedworthError, refusing
 from fedworth.files import SCRATCH_PREFIX
+from fedworth.names import agreed_names, checked_names
 from fedworth.policy import PolicyChoice, as_policy
 from fedworth.run import manifest
 from fedworth.run.headers import RunHeader
 from fedworth.run.manifest import LOCK, Manifest
 from fedworth.run.servers import ServerRule, as_rule
-from fedworth.sheets.names import agreed_names, checked_names
 
 _MOST_WEIGHT = 1e300  # so that sums over clients and rounds stay finite
 
@@ -45,9 +45,9 @@ def checked_terms(
     if policy is not None:
         terms["policy"] = agreed.sha256 if agreed else str(policy).lower()
     for term, given in (("columns", columns), ("classes", classes)):
-        if names := checked_names(term, given):
-            # A clash must show now, and not when training is over.
-            terms[term] = agreed_names(term, {"the run": names, "the policy": getattr(agreed, term, None)})
+        if given is not None:
+            terms[term] = checked_names(term, given)
+            agreed_names(term, policy=agreed, option=terms[term])  # a clash must show before training
     return RunHeader.model_validate(terms)
 
 

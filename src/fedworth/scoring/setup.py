@@ -23,6 +23,7 @@ from fedworth.scoring.perceptron.scorer import perceptron_scorer
 from fedworth.scoring.sites import Evaluate, EvaluateScorer
 from fedworth.scoring.survey import read_layout, survey
 from fedworth.scoring.test_set import TestSet
+from fedworth.sheets.examples import Examples, check_guessed_classes
 from fedworth.updates import ModelBatch, TensorRoles
 from fedworth.updates.roles import (
     computing_dtype,
@@ -83,6 +84,10 @@ class ScoringSetup:
             return EvaluateScorer(inputs.evaluate, self._initial, ends, name, inputs.options.without_sites)
         assert model and self.test  # noqa: PT018
         surveyed = survey(model, self.test, self._layout, ends)
+        if isinstance(inputs.test, Examples) and inputs.test.guessed_classes:
+            with model.fixed_randomness():  # the survey left the final model loaded
+                outputs = torch.cat([model(batch) for batch in self.test.batches])
+            check_guessed_classes(inputs.test, outputs.cpu().numpy())
         quick = isinstance(model, Network) and not plain and perceptron_scorer(model, surveyed, self._metric)
         return quick or OutputScorer(model, surveyed, self._metric)
 

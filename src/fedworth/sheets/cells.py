@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 
 GROUPING = {".": ",' \u2019\xa0\u202f", ",": ".' \u2019\xa0\u202f"}  # by decimal mark
 MISSING = frozenset(("", "na", "n/a", "nan", "null", "none", "<na>", "?"))  # in lower case
+TRUTHS = {"false": 0.0, "true": 1.0}
 _ERROR = re.compile(r"#(N/A|[A-Z][A-Z_/0]*[!?])")
 _NUMBER = {
     mark: re.compile(
@@ -17,10 +18,6 @@ _NUMBER = {
 def column_key(name: str) -> str:
     """`Train_Time (s)` and `train time` are one name."""
     return re.sub(r"(?<=.)[(\[].*[)\]]$|[\W_]", "", name.casefold())
-
-
-def as_text(cell: object) -> str:
-    return str(int(cell) if isinstance(cell, float) and cell.is_integer() else cell).strip()
 
 
 def is_number(cell: object) -> bool:

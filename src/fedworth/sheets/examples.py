@@ -7,8 +7,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fedworth.errors import FedworthError
-from fedworth.sheets.cells import as_text, read_number
-from fedworth.sheets.names import Names, find_names, listed
+from fedworth.names import Names, find_names, listed
+from fedworth.sheets.cells import TRUTHS, read_number
+from fedworth.text import as_text
 
 NAME_CLASSES = "Name them in the order of the model's outputs, with --classes or as `classes` in the policy."
 _SURE = 2  # standard errors
@@ -20,6 +21,7 @@ class Examples(tuple[Any, Any]):
     source: str
     columns: Names  # of the inputs, in order; none if they were one array
     guessed_classes: Names | None  # for text labels that nothing put in order, the alphabet's
+    _classes: Sequence[str] | None
     _inputs: Any
     _labels: Any
 
@@ -29,7 +31,7 @@ class Examples(tuple[Any, Any]):
         is_table = isinstance(inputs, dict)
         made = super().__new__(cls, (_side_by_side(source, inputs) if is_table else inputs, numbers))
         made.source, made.columns, made.guessed_classes = source, tuple(inputs) if is_table else (), guessed
-        made._inputs, made._labels = inputs, labels
+        made._inputs, made._labels, made._classes = inputs, labels, classes
         return made
 
     def __getnewargs__(self) -> tuple[Any, ...]:
@@ -39,12 +41,10 @@ class Examples(tuple[Any, Any]):
         inputs = self._inputs
         if columns and self.columns:
             inputs = {name: inputs[name] for name in find_columns(self.source, columns, self.columns)}
-        return Examples(
-            self.source, inputs, self._labels if classes or self.guessed_classes else self[1], classes
-        )
+        return Examples(self.source, inputs, self._labels, classes or self._classes)
 
 
-def in_models_order(test: Any, columns: Sequence[str] | None, classes: Sequence[str] | None) -> Any:
+def in_models_order(test: Any, columns: Names | None, classes: Names | None) -> Any:
     """Any test set, with its inputs and labels matched by name if it has names and these are given."""
     if not (columns or classes) or not isinstance(test, tuple | list) or len(test) != 2:
         return test
@@ -81,7 +81,9 @@ def check_guessed_classes(test: Examples, outputs: NDArray[Any]) -> None:
     """
     classes, labels = test.guessed_classes or (), np.asarray(test[1])
     outputs = np.asarray(outputs, np.float64).reshape(len(labels), -1)
-    if outputs.shape[1] == 1:
+    if outputs.shape[1] == 1 and len(classes) > 2:  # the model gives a class, and no scores
+        outputs = (outputs == np.arange(len(classes))).astype(np.float64)
+    elif outputs.shape[1] == 1:
         outputs = np.hstack([np.zeros_like(outputs), outputs])
     problem = f"{test.source} has text for labels, and nothing says which class is which output."
     if outputs.shape[1] != len(classes):
@@ -113,28 +115,33 @@ def _class_numbers(source: str, labels: Any, classes: Sequence[str] | None) -> t
         return (_renumbered(source, labels, classes) if classes else labels), None
     texts, places = np.unique(np.char.strip(np.asarray(labels, str)), return_inverse=True)
     names = tuple(texts.tolist())
+    if not classes and len(names) == 1:
+        raise FedworthError(
+            f"Every label in {source} is {names[0]!r}, which may be any class. {NAME_CLASSES}"
+        )
     if not classes:
-        return places.reshape(np.shape(labels)), names
+        return places.reshape(np.shape(labels)).astype(np.float64), names
     return _looked_up(source, find_names(names, classes), classes)[places].reshape(np.shape(labels)), None
 
 
 def _renumbered(source: str, labels: Any, classes: Sequence[str]) -> Any:
     """Classes may be named by numbers, as 1, 2, 3 or -1, 1 are. Under other names, numbers are places."""
-    named = {read_number(name, "."): name for name in classes}
+    named = {TRUTHS.get(name.casefold(), read_number(name, ".")): name for name in classes}
     if None in named or np.ndim(labels) != 1:
         return labels
     numbers, places = np.unique(np.asarray(labels, np.float64), return_inverse=True)
-    return _looked_up(source, {as_text(n): named.get(n) for n in numbers.tolist()}, classes)[places]
+    found = _looked_up(source, {as_text(n): named.get(n) for n in numbers.tolist()}, classes)[places]
+    return found.astype(np.asarray(labels).dtype)  # the test set's hash depends on the type
 
 
-def _looked_up(source: str, found: Mapping[str, str | None], classes: Sequence[str]) -> NDArray[np.int64]:
+def _looked_up(source: str, found: Mapping[str, str | None], classes: Sequence[str]) -> NDArray[np.float64]:
     for label, name in found.items():
         if name is None:
             raise FedworthError(
                 f"{source} has the label {label!r}, which is none of the classes {listed(classes)}."
             )
     places = {name: place for place, name in enumerate(classes)}
-    return np.array([places[str(name)] for name in found.values()], np.int64)
+    return np.array([places[str(name)] for name in found.values()], np.float64)
 
 
 def _side_by_side(source: str, named: Mapping[str, NDArray[Any]]) -> NDArray[Any]:

@@ -7,9 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from fedworth.errors import FedworthError, refusing
-from fedworth.sheets.cells import as_text, column_key
+from fedworth.sheets.cells import column_key
 from fedworth.sheets.sheet import Sheet
 from fedworth.sheets.workbooks import read_tabs
+from fedworth.text import as_text
 
 MOST_BYTES = 500 * 10**6
 _TITLE_ROWS = 100

@@ -15,7 +15,6 @@ from fedworth.errors import FedworthError
 from fedworth.sheets.cells import (
     GROUPING,
     MISSING,
-    as_text,
     column_key,
     decimal_marks,
     is_error,
@@ -23,6 +22,7 @@ from fedworth.sheets.cells import (
     read_number,
 )
 from fedworth.sheets.workbooks import UNCALCULATED
+from fedworth.text import as_text
 
 
 class Sheet:

@@ -64,7 +64,12 @@ def rescore(
         model, test, evaluate, result.metric if metric is None else metric, result.seed, device, options
     )
     game = make_game(
-        run, inputs, kind, "initial" if result.baseline is None else result.baseline, result.test_sha256
+        run,
+        inputs,
+        kind,
+        "initial" if result.baseline is None else result.baseline,
+        result.test_sha256,
+        policy=result.policy,
     )
 
     members = payees(run.clients, result.policy or Policy())

@@ -5,8 +5,7 @@ from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from fedworth.errors import FedworthError
-from fedworth.sheets.cells import as_text
-from fedworth.text import checked_text
+from fedworth.text import as_text, checked_text
 
 Names = tuple[str, ...]
 
@@ -28,9 +27,14 @@ def checked_names(term: str, given: object) -> Names | None:
     return names
 
 
-def agreed_names(term: str, sources: Mapping[str, Sequence[str] | None]) -> Names | None:
-    """The one order that the run, the policy or an option gives. They may not disagree."""
-    given = [(source, tuple(names)) for source, names in sources.items() if names]
+def agreed_names(term: str, run: object = None, policy: object = None, option: object = None) -> Names | None:
+    """The one order that an option gives, or the run or policy as their attribute `term`. None may differ."""
+    sources = {
+        "the run": getattr(run, term, None),
+        "the policy": getattr(policy, term, None),
+        "the option": option,
+    }
+    given = [(source, names) for source, value in sources.items() if (names := checked_names(term, value))]
     for source, names in given[1:]:
         if list(map(_loosely, names)) != list(map(_loosely, given[0][1])):
             raise FedworthError(
