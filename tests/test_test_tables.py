@@ -46,11 +46,11 @@ def expected(run, trained):
 @pytest.fixture
 def named_run(trained, tmp_path):
     with Recorder(
-        tmp_path / "run", trained.initial, columns=FRAME.columns, classes=ANIMALS[::-1]
+        tmp_path / "named", trained.initial, columns=FRAME.columns, classes=ANIMALS[::-1]
     ) as recorder:
         for round_ in trained.rounds:
             recorder.add_round(*round_)
-    return tmp_path / "run"
+    return tmp_path / "named"
 
 
 SHUFFLED = FRAME[COLUMNS[::-1]].rename(columns=str.upper).assign(species=ANIMALS[::-1][Y], id=range(len(Y)))
