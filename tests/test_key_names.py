@@ -48,6 +48,11 @@ def test_names_as_they_are_saved(saved, own):
     assert matched([own], [saved]) == [saved]
 
 
+def test_a_bias_that_peft_saves_twice():
+    own = ["head.original_module.bias", "head.modules_to_save.default.bias"]
+    assert matched([own[0], "head.modules_to_save.bias", "head.bias"], own) == [own[0], own[1], own[1]]
+
+
 @pytest.mark.parametrize(
     ("keys", "known", "message"),
     [

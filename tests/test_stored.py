@@ -1,4 +1,4 @@
-"""Files written by format version 1. They are never rewritten, and must always open."""
+"""Files written by each version of a format. They are never rewritten, and must always open."""
 
 from decimal import Decimal
 from pathlib import Path
@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 import fedworth
+from fedworth.run import Solo
 
 STORED = Path(__file__).parent / "stored"
 
@@ -34,3 +35,17 @@ def test_a_result_of_another_revision_pays_and_names_the_release_that_rescores_i
     assert sum(fedworth.verify(saved, pot="100.00").payout.amounts.values()) == 100
     with pytest.raises(fedworth.FedworthError, match=r"fedworth 0\.1\.0"):
         fedworth.verify(saved, run=STORED / "replay-1/run")
+
+
+def test_a_run_of_version_2_opens_whole():
+    run = fedworth.Run(STORED / "run-2")
+    assert run.fingerprint == "1fb12f15298c7c91bf7b73f1ffee55902430a4788f3fda31b2f693d33240da42"
+    assert (run.server.name, run.columns, run.classes) == ("other", ("age", "dose"), ("well", "ill"))
+    assert (run.clients, [round_.has_models for round_ in run.rounds]) == ((7, "alice"), [True, False])
+    assert run.solos == {
+        7: (Solo(2, after_round=1, late=True),),
+        "alice": (Solo(1, after_round=0, late=False), Solo(4, after_round=0, late=False)),
+        "never": (Solo(2, after_round=0, late=False),),
+    }
+    assert run.solo_model("alice")["weight"][0].tolist() == pytest.approx([2, 1])
+    assert run.solo_model(7)["bias"].tolist() == [0, 0]

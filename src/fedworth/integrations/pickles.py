@@ -72,6 +72,8 @@ def _with_arrays(saved: Any) -> Any:
         return list(map(_with_arrays, saved))
     if not isinstance(saved, Unread) or not saved.kind.startswith("numpy."):
         return saved
+    shape: Any
+    order: Any
     match saved.kind.rpartition(".")[2], saved.arguments, saved.state:
         case "scalar", (dtype, data), _:
             shape, order = (), "C"

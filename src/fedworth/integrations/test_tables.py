@@ -105,20 +105,12 @@ class _Sheet(_Table):
                 raise
             raise FedworthError(f"{error} {NAME_LABEL}") from error
         self.names = self._sheet.columns
+        self._sample = self._sheet.only(np.arange(len(self._sheet)) % (1 + len(self._sheet) // 200) == 0)
 
     def is_text(self, name: str) -> bool:
-        texts = self._sheet.text(name, required=False)
-        sample = [
-            text
-            for text in texts[:: 1 + len(texts) // 200]
-            if text.casefold() not in MISSING and not is_error(text)
-        ]
-        words = [
-            text
-            for text in sample
-            if text.casefold() not in TRUTHS and all(read_number(text, m) is None for m in ".,")
-        ]
-        return len(words) > len(sample) / 2
+        texts = [text for text in self._sampled(name) if not is_error(text)]
+        words = [text for text in texts if all(read_number(text, mark) is None for mark in ".,")]
+        return sum(word.casefold() not in TRUTHS for word in words) > len(texts) / 2
 
     def inputs(self, name: str) -> NDArray[Any]:
         truths = self._truths(name)
@@ -136,10 +128,15 @@ class _Sheet(_Table):
         return np.array(texts) if self.is_text(name) else self._sheet.numbers(name)
 
     def _truths(self, name: str) -> NDArray[Any] | None:
+        if any(text.casefold() not in TRUTHS for text in self._sampled(name)):
+            return None
         texts = self._sheet.text(name, required=False)
         if all(text.casefold() in TRUTHS or text.casefold() in MISSING for text in texts):
             return np.array([TRUTHS.get(text.casefold(), np.nan) for text in texts])
         return None
+
+    def _sampled(self, name: str) -> list[str]:
+        return [text for text in self._sample.text(name, required=False) if text.casefold() not in MISSING]
 
 
 class _Parquet(_Table):

@@ -15,9 +15,12 @@ _PARALLEL = re.compile(r"^(?:module\.)+")
 _AS_SAVED = [
     (r"(?<=\.)module\.", ""),
     # PEFT leaves out the adapter's name, which is "default" unless the user chose one.
-    (r"\bmodules_to_save\.[^.]+\.", ""),
+    (r"\bmodules_to_save\.([^.]+\.)?", ""),
     (r"\bprompt_encoder\.[^.]+\.embedding\.weight$", "prompt_embeddings"),
-    (r"\b((?:lora|ia3|hada|lokr|vera|b?oft|trainable_tokens)_\w+)\.(?!weight$|bias$)[^.]+", r"\1"),
+    (
+        r"\b((?:lora|ia3|hada|lokr|vera|b?oft|fourierft|ln_tuning|trainable_tokens)_\w+)\.(?!weight$|bias$)[^.]+",
+        r"\1",
+    ),
     (r"\.default(?=\.|$)", ""),
     (r"\b(lora_magnitude_vector)\.weight$", r"\1"),
     # weight_norm, before and after it became a parametrization.

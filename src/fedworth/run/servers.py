@@ -200,7 +200,7 @@ def as_rule(given: ServerRule | str) -> ServerRule:
 def _built_in(rule: ServerRule) -> ServerRule:
     """A run stores only a rule's name and settings, so a subclass must compute as its parent does."""
     kind = type(rule)
-    parent = next((base for base in kind.__mro__ if base in SERVERS.values()), None)
+    parent = next((known for known in SERVERS.values() if isinstance(rule, known)), None)
     if parent is None or any(
         getattr(kind, method, None) is not getattr(parent, method, None)
         for method in ("step", "remember", "move", "variance")

@@ -90,7 +90,9 @@ def match_keys(keys: Iterable[str], known: Collection[str], owner: str, other: s
                 f"{owner} has the key {key!r}, which may be {found[0]!r} or {found[1]!r} in {other}. "
                 "Give the keys their full names, with the same prefix on both sides."
             )
-    if len({found[0] for found in matches.values()}) < len(matches):
+    # With bias="all", PEFT saves the head's bias a second time under this name.
+    distinct = [found[0] for key, found in matches.items() if not key.endswith("modules_to_save.bias")]
+    if len(set(distinct)) < len(distinct):
         raise FedworthError(f"{owner} has the same key twice, under different prefixes.")
     return {key: found[0] for key, found in matches.items()}
 

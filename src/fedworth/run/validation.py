@@ -36,7 +36,7 @@ def check_folder(path: Path, resume: bool) -> bool:
 
 
 def checked_terms(
-    server: ServerRule | str | None, policy: PolicyChoice, columns: object, classes: object
+    server: ServerRule | str | None, policy: PolicyChoice, columns: object = None, classes: object = None
 ) -> RunHeader:
     """The run's header, with only what was given counted as set."""
     terms: dict[str, object] = {} if server is None else {"server": as_rule(server)}

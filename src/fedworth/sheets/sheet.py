@@ -106,11 +106,6 @@ class Sheet:
 
     def numbers(self, column: str, *, missing: bool = False) -> NDArray[np.float64]:
         """Finite numbers, with a decimal point or comma. With `missing`, an empty cell or NA is NaN."""
-        if missing:
-            given = np.array([text.casefold() not in MISSING for text in self.text(column, required=False)])
-            numbers = np.full(len(self), np.nan)
-            numbers[given] = (self if given.all() else self.only(given)).numbers(column)
-            return numbers
         cells = self._column(column)
         typed = cells if self._separator else [cell for cell in cells if not is_number(cell)]
         whole = "".join(typed if self._separator else map(str, typed))
@@ -122,6 +117,11 @@ class Sheet:
                     return numbers
             except ValueError:
                 pass  # Going cell by cell finds the culprit.
+        if missing:
+            given = np.array([text.casefold() not in MISSING for text in self.text(column, required=False)])
+            numbers = np.full(len(self), np.nan)
+            numbers[given] = self.only(given).numbers(column)
+            return numbers
         return np.array([self._number(cell, mark, index, column) for index, cell in enumerate(cells)])
 
     def numbers_or_blanks(self, column: str) -> list[float | None]:
