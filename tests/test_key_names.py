@@ -77,7 +77,7 @@ def test_entries_that_are_not_tensors_are_left_out_unless_a_tensor_belongs_there
     state = nn.Sequential(Tagged(2, 2)).state_dict() | {"version": "1.0", "dtype": torch.float32, "no": None}
     with Recorder(tmp_path, state) as recorder:
         recorder.add_round({"a": state}, {"a": 1}, state)
-        with pytest.raises(FedworthError, match=r"a NoneType at 'module\.0\.bias'"):
+        with pytest.raises(FedworthError, match=r"'module\.0\.bias', but a NoneType"):
             recorder.add_round({"a": {"0.weight": state["0.weight"], "module.0.bias": None}}, {"a": 1}, state)
     assert set(Run(tmp_path).shapes) == {"0.weight", "0.bias"}
     with pytest.raises(FedworthError, match="no tensor of numbers at 'model'"):

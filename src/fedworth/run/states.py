@@ -135,7 +135,7 @@ def checked_state(given: object, owner: str, shapes: Mapping[str, torch.Size] | 
         # Left out, it would pass for a tensor that training did not change.
         if (found and not key.endswith("_extra_state")) or len(others) == len(given):
             raise FedworthError(
-                f"{owner} holds a {type(given[key]).__name__} at {key!r}, not a tensor of numbers."
+                f"{owner} holds no tensor of numbers at {key!r}, but a {type(given[key]).__name__}."
             )
     given = {checked_text(f"{owner} has a key that", key): given[key] for key in given if key not in others}
     names = match_keys(given, shapes or given, owner, "the initial model")
