@@ -101,7 +101,7 @@ def _unmatched(key: str, keys: list[str], known: Collection[str], owner: str, ot
     """Where a wrapper has tensors of its own, name one of those and not one that it only renamed."""
     prefix = Counter(name.partition(".")[0] for name in keys).most_common(1)[0][0] + "."
     inside = [name for name in keys if name.startswith(prefix)]
-    if not any(by_name(inside, known).values()) and by_prefix(inside, known):
+    if inside and not any(by_name(inside, known).values()) and by_prefix(inside, known):
         key = next(name for name in keys if not name.startswith(prefix))
         return FedworthError(
             f"{owner} has the key {key!r}, which {other} lacks. Only those with the prefix {prefix!r} fit, "
