@@ -1,8 +1,9 @@
-"""Warning signs in a run's updates. docs/paying.md says how often each fires on honest runs."""
+"""Warning signs in a run's updates and solo runs. docs/paying.md says how often each fires."""
 
 from fedworth.audit.copies import copies
-from fedworth.audit.evidence import weigh_evidence
-from fedworth.audit.idle import idlers
+from fedworth.audit.sample import Sample
+from fedworth.audit.solos import solo_signs
+from fedworth.audit.training import training_signs
 from fedworth.audit.weights import odd_weights
 from fedworth.results import Sign
 from fedworth.updates import History
@@ -11,7 +12,16 @@ __all__ = ["warning_signs"]
 
 
 def warning_signs(history: History) -> tuple[Sign, ...]:
-    untrained = weigh_evidence(history).untrained
-    signs = [*idlers(history, untrained), *copies(history, untrained), *odd_weights(history)]
-    places = {client: place for place, client in enumerate(history.clients)}
-    return tuple(sorted(signs, key=lambda sign: (not sign.no_training, places[sign.client])))
+    """What deserves a look before paying. No value depends on it.
+
+    Args:
+        history: The run, loaded.
+
+    Returns:
+        The signs, with those that can stop `pay` first.
+    """
+    sample, places = Sample.of(history), {client: place for place, client in enumerate(history.clients)}
+    signs = list(training_signs(history, sample))
+    idle = [places[sign.client] for sign in signs if sign.no_training]
+    signs += [*copies(history, sample, idle), *solo_signs(history, sample), *odd_weights(history)]
+    return tuple(sorted(signs, key=lambda sign: (not sign.can_stop_pay, places[sign.client])))

@@ -4,9 +4,10 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 
 import torch
-from torch import Tensor
 from torch.nn.functional import normalize
 
+from fedworth.audit.sample import Sample
+from fedworth.audit.training import FEWEST_PARAMETERS
 from fedworth.results import Sign
 from fedworth.updates import History
 from fedworth.updates.rounds import sent_rows
@@ -17,9 +18,11 @@ _NEAR = 0.05  # of the median distance to the other updates
 _WIDTH = 128  # in a crowded round, a random projection to this many numbers keeps distances well enough
 
 
-def copies(history: History, untrained: Tensor) -> Iterator[Sign]:
+def copies(history: History, sample: Sample, idle: list[int]) -> Iterator[Sign]:
+    if sample.width < FEWEST_PARAMETERS:
+        return
     sent = sent_rows(history.rounds)
-    for client, matches in _matches(history, untrained).items():
+    for client, matches in _matches(sample, idle).items():
         (other, late), count = Counter(matches).most_common(1)[0]
         if 2 * len(matches) < len(sent[client]):
             continue
@@ -35,20 +38,23 @@ def copies(history: History, untrained: Tensor) -> Iterator[Sign]:
         )
 
 
-def _matches(history: History, untrained: Tensor) -> dict[int, list[tuple[int, bool]]]:
+def _matches(sample: Sample, idle: list[int]) -> dict[int, list[tuple[int, bool]]]:
     """For each client, whom its updates match, and whether a round late."""
-    vectors = history.coordinates
-    if min(vectors.shape[1], max(len(index.clients) for index in history.rounds)) > _WIDTH:
+    vectors = torch.from_numpy(sample.rows)
+    vectors = vectors / vectors.abs().amax(1, keepdim=True).clamp_min(1e-30)
+    if min(vectors.shape[1], max(len(index.clients) for index in sample.rounds)) > _WIDTH:
         generator = torch.Generator().manual_seed(0)
         vectors = vectors @ torch.randn(vectors.shape[1], _WIDTH, generator=generator, dtype=vectors.dtype)
     matches = defaultdict(list)
-    for round_, index in enumerate(history.rounds):
-        both = [index, *history.rounds[max(0, round_ - 1) : round_]]
+    for round_, index in enumerate(sample.rounds):
+        both = [index, *sample.rounds[max(0, round_ - 1) : round_]]
         owners, present = torch.cat([each.clients for each in both]), len(index.clients)
         if not present:
             continue
-        directions = normalize(vectors[torch.cat([each.updates for each in both])], dim=1, eps=1e-300)
-        usable = directions.any(1) & ~untrained[owners]
+        directions = normalize(
+            vectors[torch.cat([each.updates for each in both])].double(), dim=1, eps=1e-300
+        )
+        usable = directions.any(1) & ~torch.isin(owners, torch.tensor(idle))
         comparable = usable[:present, None] & usable & (owners != index.clients[:, None])
         distances = (2 - 2 * directions[:present] @ directions.T).clamp_min(0).sqrt()
         # Clients with like data come near each other, but no nearer than each does to itself a round ago.

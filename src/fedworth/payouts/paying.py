@@ -9,14 +9,12 @@ from typing import Any, SupportsFloat
 
 from fedworth.clients import Client, as_client
 from fedworth.errors import FedworthError, refusing
-from fedworth.payouts.idle import refuse_undecided, sampling_noise, weightless, without_training
+from fedworth.payouts.doubts import Doubts, weightless
 from fedworth.payouts.payout import Payout
 from fedworth.payouts.tariff import find_tariff, in_whole_units
 from fedworth.policy import Policy, PolicyChoice, as_policy
 from fedworth.policy.money import Amount, as_money, to_units
 from fedworth.results import Result, Sign
-
-_NOISE = "It sent only zeros or noise, and its value is within sampling error of zero, so it counts as zero."
 
 
 def pay(values: Result | Mapping[Any, SupportsFloat], pot: Amount, policy: PolicyChoice = None) -> Payout:
@@ -29,32 +27,28 @@ def pay(values: Result | Mapping[Any, SupportsFloat], pot: Amount, policy: Polic
     policy = as_policy(policy) or (result and result.policy) or Policy()
     units = to_units(pot, policy.decimals, "The pot")
     worth = _worth(values, policy)
-    idle = without_training(result) if result else {}
-    rulings = _rulings(policy, worth, idle)
+    doubts = Doubts.of(result, policy) if result else Doubts()
+    rulings = _rulings(policy, worth, doubts.idle)
     remarks: dict[Client, list[str]] = {member: [] for member in worth}
     for member, ruling in rulings.items():
-        remarks[member].append("Excluded by the policy." if ruling == "exclude" else "")
-        if ruling == "pay" and member in idle:
-            remarks[member].append("It shows no training of its own, and the policy says to pay it.")
-            if result and result.game == "replay" and any(sign.kind == "no-update" for sign in idle[member]):
-                remarks[member].append(
-                    "But replay gives zeros and noise no value, which a ruling does not change."
-                )
-    noise = {m for m in sampling_noise(result, idle) if m not in rulings} if result else set()
-    for member in noise:
-        remarks[member].append(_NOISE)
+        remarks[member] += (
+            doubts.remarks_on_paying(member) if ruling == "pay" else ["Excluded by the policy."]
+        )
+    zeroed = doubts.zero.keys() - rulings.keys()
+    for member in zeroed:
+        remarks[member].append(doubts.zero[member])
     for member in weightless(result) if result else ():
         remarks[member].append("The server gave it no weight in any round, so its value is zero.")
-        noise.add(member)
+        zeroed.add(member)
 
-    counted = {m: Fraction() if m in noise else v for m, v in worth.items() if rulings.get(m) != "exclude"}
+    counted = {m: Fraction() if m in zeroed else v for m, v in worth.items() if rulings.get(m) != "exclude"}
     if worth and not counted:
         raise FedworthError("The policy excludes every member, so there is nobody to pay.")
     shift = _shift(counted, policy)
     claims = {member: max(value + shift, Fraction()) for member, value in counted.items()}
     tariff = find_tariff(list(claims.values()), units, policy)
     paid = dict.fromkeys(worth, 0) | in_whole_units(tariff, claims)
-    refuse_undecided({m: signs for m, signs in idle.items() if paid[m] and m not in rulings}, paid, policy)
+    doubts.refuse_undecided(paid, rulings, policy)
 
     for member, claim in claims.items():
         unbounded = tariff.base + tariff.rate * claim
@@ -66,7 +60,7 @@ def pay(values: Result | Mapping[Any, SupportsFloat], pot: Amount, policy: Polic
     ranges = {}
     for member, margin in _margins(result).items() if result else ():
         ends = [paid[member]]
-        if member in counted and member not in noise:
+        if member in counted and member not in zeroed:
             ends += [
                 round(tariff.due(max(counted[member] + shift + m, Fraction()))) for m in (-margin, margin)
             ]

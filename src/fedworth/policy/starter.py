@@ -26,6 +26,9 @@ negative = "zero"     # a negative value: counts as zero, or "shift" all values 
 # If a member who shows no training of its own would be paid: "refuse", "exclude" or "pay".
 no_training = "refuse"
 
+# If a member handed in its solo run after it had seen a global model: "refuse" to pay, or "accept" it.
+late_solo = "refuse"
+
 # Who is paid for each client id. Ids with one payee count as one player. Others are their own payee.
 [roster]
 # "site-1" = "North Hospital"

@@ -30,6 +30,7 @@ CHOICES = {
     "r2 squared-error absolute-error c-index",
     "negative": "zero shift refuse",
     "no_training": "refuse exclude pay",
+    "late_solo": "refuse accept",
 }
 _ALSO_CALLED = {"f1": "macro-f1", "auc": "auroc", "roc-auc": "auroc", "mse": "squared-error"}
 _ALSO_CALLED |= {"mae": "absolute-error", "jaccard": "iou", "auprc": "average-precision"}
@@ -72,6 +73,7 @@ class Policy(Record):
     cap: str = "100%"
     negative: str = "zero"
     no_training: str = "refuse"
+    late_solo: str = "refuse"
 
     roster: dict[str, str] = Field(default_factory=dict)  # client id: payee
     rulings: dict[str, str] = Field(default_factory=dict)  # member: pay or exclude

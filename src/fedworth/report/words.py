@@ -8,10 +8,15 @@ from fedworth.results import Result
 
 SIGNS = {
     "no-update": "No real update",
+    "unproven": "Training not shown",
     "echo": "Echo",
     "copy": "Copy",
+    "solo-missing": "Solo run missing",
+    "solo-late": "Solo run late",
+    "solo-copy": "Solo run borrowed",
     "weight-jump": "Weight jump",
     "weight-outlier": "Weight out of line",
+    "non-finite": "Score not finite",
 }
 
 

@@ -98,7 +98,7 @@ def rescore(
     fail(_MISMATCH, differences)
     if not is_first_format:  # whose signs came from another audit
         saved, due = (
-            {(s.client, s.kind) for s in each if s.no_training}
+            {(s.client, s.kind) for s in each if s.can_stop_pay}
             for each in (result.signs, signs(game, result, members))
         )
         differences = [f"it lacks the warning sign {kind} for {client!r}" for client, kind in due - saved]

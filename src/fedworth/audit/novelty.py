@@ -1,0 +1,56 @@
+"""What is new in one update, and how much of that the other members found too."""
+
+from collections.abc import Iterator
+from itertools import islice
+from typing import NamedTuple
+
+import numpy as np
+
+from fedworth.audit.matching import Match, basis, explained, match, match_by_layer, without
+from fedworth.audit.sample import Sample
+
+_STEPS, _OWN, _OTHERS = 32, 16, 32  # the latest global steps, own updates and others' updates
+_ROUNDING = 2e-7  # of a model's length: more than float32 leaves
+
+
+class Novelty(NamedTuple):
+    size: float  # of the new part, in multiples of rounding
+    whole: Match
+    by_layer: Match  # left out where `whole` is beyond doubt
+    echoed: float  # the part of the update that earlier global steps explain
+    repeated: float  # and that the client's own earlier updates explain
+
+    @property
+    def is_echo_like(self) -> bool:
+        """Honest small steps are close to global steps too, but closer still to their own."""
+        return self.echoed > max(0.5, self.repeated)
+
+
+def novelty(sample: Sample, client: int, round_: int) -> Novelty:
+    """Take out all that the client could have sent without data, and compare the rest with the others'."""
+    rows, model = sample.sent[client], sample.models[round_]
+    update = sample[[rows[round_]]][0]
+    room = max(2, sample.width // 16)  # in a small model, a few vectors would explain anything
+    steps = sample[[index.step for index in sample.rounds[:round_]][-min(_STEPS, room) :]]
+    if room > 2:
+        steps = np.concatenate([steps, np.sign(steps[-1:])])
+    own = sample[[row for when, row in rows.items() if when < round_][-min(_OWN, room - 1) :]]
+    plain = np.stack([np.ones_like(model), model, sample.models[0]][: 1 + room // 2])
+    known = basis(np.concatenate([plain, steps, own]))
+
+    others = sample[list(islice(_latest_of_others(sample, client, round_), min(_OTHERS, room + 1)))]
+    new, theirs = without(update, known), without(others, known)
+    rounding = _ROUNDING * float(np.linalg.norm(model) + np.linalg.norm(update))
+    size = float(np.linalg.norm(new)) / max(rounding, 1e-300)
+    new *= size > 1
+    whole = match(new, theirs[np.linalg.norm(theirs, axis=1) > rounding])
+    by_layer = match_by_layer(new, others, sample.layers) if whole.deviations < 10 else Match()
+    return Novelty(size, whole, by_layer, explained(update, steps), explained(update, own))
+
+
+def _latest_of_others(sample: Sample, client: int, round_: int) -> Iterator[int]:
+    """Never of a later round: those react to a cheat's noise, and so come to resemble it."""
+    for index in sample.rounds[round_::-1]:
+        for other, row in zip(index.clients.tolist(), index.updates.tolist(), strict=True):
+            if other != client and sample.moved[row]:
+                yield row

@@ -1,0 +1,26 @@
+"""Solo runs that are missing, late, or taken from the federation's models."""
+
+from collections.abc import Iterator
+
+from fedworth.audit.sample import Sample
+from fedworth.results import Sign
+from fedworth.updates import History
+
+
+def solo_signs(history: History, sample: Sample) -> Iterator[Sign]:
+    run, weights = history.run, history.run.weights_by_client()
+    counted = [client for client in history.clients if any(weights[client].values())]
+    handed_in = sum(client in run.solos for client in counted)
+    for client in counted if handed_in else ():
+        if client not in run.solos:
+            evidence = (
+                f"has no solo run, though {handed_in:,} of the {len(counted):,} clients have one. What it "
+                "could do alone is unknown, which affects every member's value."
+            )
+            yield Sign(client=client, kind="solo-missing", evidence=evidence)
+        elif late := [solo.after_round for solo in run.solo_checkpoints(client) if solo.late]:
+            evidence = (
+                f"handed in its solo run after round {max(late)}, and had joined in round "
+                f"{min(weights[client])}. By then it had seen the shared model, and could have built on it."
+            )
+            yield Sign(client=client, kind="solo-late", evidence=evidence)
