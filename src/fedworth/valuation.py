@@ -14,6 +14,7 @@ import torch
 
 from fedworth.architectures import ARCHITECTURES
 from fedworth.audit import warning_signs
+from fedworth.audit.non_finite import non_finite_signs
 from fedworth.clients import Client
 from fedworth.errors import FedworthError, choose
 from fedworth.estimators import Estimator, Game, GameSpec, Plan
@@ -23,7 +24,7 @@ from fedworth.games.roster import Rostered, payees
 from fedworth.names import agreed_names
 from fedworth.policy import Policy, PolicyChoice, as_policy
 from fedworth.policy.settling import settled_terms
-from fedworth.results import Attendance, Result
+from fedworth.results import Attendance, Result, Sign
 from fedworth.results.method_error import with_method_margins
 from fedworth.results.options import ClassAxis, ModelOptions
 from fedworth.run import Run
@@ -144,7 +145,7 @@ def value(
         }
     )
     result = with_scores_alone(result, played, members)
-    return with_method_margins(result).model_copy(update={"signs": signs(played, result, members)})
+    return with_method_margins(result).model_copy(update={"signs": signs(played, result)})
 
 
 @full_precision()
@@ -168,7 +169,7 @@ def make_game(
             f"This is not the agreed test set: its hash is {found}, not {test_sha256}. Use the agreed rows, "
             "in the agreed order."
             if found
-            else "The agreed test set is named by a hash, and `evaluate` shows none. Give a model and that set."
+            else "The agreed test set has a hash, and `evaluate` shows none. Give a model and that set."
         )
     history = History(run, setup.roles)
     played = kind(history, setup.scorer(history.ends(), plain), baseline)
@@ -221,8 +222,8 @@ def with_scores_alone(result: Result, game: RecordedGame, members: dict[Client, 
     return result.model_copy(update={"members": tuple(updated)})
 
 
-def signs(game: RecordedGame, result: Result, members: dict[Client, Client]) -> tuple[Any, ...]:
-    return warning_signs(game.history)
+def signs(game: RecordedGame, result: Result) -> tuple[Sign, ...]:
+    return (*warning_signs(game.history), *non_finite_signs(result))
 
 
 def _notes(run: Run, policy: Policy) -> Iterator[str]:

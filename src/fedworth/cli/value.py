@@ -14,8 +14,8 @@ if TYPE_CHECKING:
     from fedworth.estimators import Estimator
 
 _METRICS = (
-    "accuracy, balanced-accuracy, macro-f1, auroc, average-precision, log-loss, perplexity, brier, dice, iou, "
-    "r2, squared-error, absolute-error, c-index, or a function such as sklearn.metrics:matthews_corrcoef."
+    "accuracy, balanced-accuracy, macro-f1, auroc, average-precision, log-loss, perplexity, brier, dice, "
+    "iou, r2, squared-error, absolute-error, c-index, or a function such as sklearn.metrics:f1_score."
 )
 Model = Annotated[str | None, Option(help="package.module:factory or file.py:factory of a PyTorch module.")]
 Predict = Annotated[str | None, Option(help="In place of --model: file.py:function of weights and inputs.")]

@@ -1,6 +1,5 @@
 """Blend: a coalition lies between its members' solo models and the federation's."""
 
-import torch
 from torch import Tensor
 
 from fedworth.errors import FedworthError
@@ -35,17 +34,14 @@ class Blend(RecordedGame):
 
 
 def blend(solos: SoloRuns, everyone: Tensor, coalitions: Tensor) -> Tensor:
-    """The better of two forms: a mean of the models' outputs, and a mean of their scores."""
+    """The better of two forms: a mean of the solo models' outputs, and a mean of scores."""
     mixed, dominance = solos.ensemble, solos.dominance(coalitions)
     of_scores = everyone + dominance @ (solos.scores - everyone)
-    # An untrained model's flat outputs would leave the decision to the final model.
+    # An untrained model's flat outputs would leave the decision to the others, and cost it nothing.
     mixable = ~(coalitions & (solos.untrained | ~solos.usable) & (solos.shares(coalitions) > 0)).any(1)
     if mixed is None or not mixable.any():
         return of_scores
-    own = dominance[mixable].sum(1, keepdim=True).clamp(max=1).sqrt()
-    of_outputs = mixed(
-        torch.cat([own * solos.shares(coalitions[mixable])[:, solos.measured], 1 - own], dim=1)
-    )
+    of_outputs = mixed(solos.shares(coalitions[mixable])[:, solos.measured])
     # Specialists' masks cancel in a mean of outputs.
     of_scores[mixable] = of_outputs.where(of_outputs[:, :1] > of_scores[mixable, :1], of_scores[mixable])
     return of_scores

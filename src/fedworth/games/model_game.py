@@ -18,7 +18,7 @@ _OVERFLOW = 1e6
 
 
 class Scorer(Protocol):
-    """All that a game knows of scoring. A row of scores is [1 + folds + classes + sites]; higher is better."""
+    """All that a game knows of scoring. A row is [1 + folds + classes + sites], and higher is better."""
 
     provenance: Provenance
     folds: int

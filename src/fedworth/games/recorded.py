@@ -20,7 +20,7 @@ _BULK = 1024  # enough models to spread the work that a scorer shares between th
 
 
 class RecordedGame(ModelGame):
-    """Everyone together is the run's own final model. A game says what the other coalitions would have had."""
+    """Everyone together is the run's own final model. A game predicts the other coalitions."""
 
     tolerates_non_finite = True
     models_per_coalition = 1

@@ -28,9 +28,9 @@ class SoloRuns:
 
     @cached_property
     def scores(self) -> Tensor:
-        """A row for each client. Without a usable solo run it is the lowest of the others' and the baseline."""
+        """A row for each client. Without a usable solo run, the lowest of the others' and the baseline."""
         if mixed := vars(self).get("ensemble"):  # the outputs are at hand already
-            found = mixed(torch.eye(len(self._places), len(self._places) + 1))
+            found = mixed(torch.eye(len(self._places)))
         else:
             size = min(_MOST_STACKED, max(1, _STACKED_NUMBERS // max(1, self._history.matrix.parameters)))
             groups = (self._places[start : start + size] for start in range(0, len(self._places), size))
@@ -51,9 +51,8 @@ class SoloRuns:
 
     @cached_property
     def ensemble(self) -> Callable[[Tensor], Tensor] | None:
-        """Scores means of outputs, from weights on the `measured` clients' models and last the final one."""
-        final = partial(self._trained_part, self._history.run.latest)
-        return self._game.scorer.ensemble([*(partial(self._model, place) for place in self._places), final])
+        """Scores means of outputs, from weights on the `measured` clients' models."""
+        return self._game.scorer.ensemble([partial(self._model, place) for place in self._places])
 
     @cached_property
     def untrained(self) -> Tensor:
@@ -71,17 +70,14 @@ class SoloRuns:
         return normalised(coalitions * self._weights)
 
     def dominance(self, coalitions: Tensor) -> Tensor:
-        """[coalitions, clients]: 1 for a client alone, falling to 0 where it weighs as it does among everyone."""
+        """[coalitions, clients]: 1 for a client alone, falling to 0 at its share among everyone."""
         among_all = normalised(self._weights)
-        rest = normalised(self._weights).sum() - among_all
+        rest = 1 - among_all
         return ((self.shares(coalitions) - among_all) / rest.clamp_min(1e-300)).clamp(0, 1)
 
     def _model(self, place: int) -> State:
-        return self._trained_part(partial(self._history.run.solo_model, self._history.clients[place]))
-
-    def _trained_part(self, read: Callable[[], State]) -> State:
         """What the federation never changed, a solo run may not change either."""
-        state = read()
+        state = self._history.run.solo_model(self._history.clients[place])
         return {key: state[key].to(self._history.roles.dtype) for key in self._keys}
 
     def _batch(self, places: list[int]) -> ModelBatch:

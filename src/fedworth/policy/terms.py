@@ -26,8 +26,8 @@ VALUATION_TERMS = ("game", "estimator", "metric", "baseline", "seed", "budget", 
 CHOICES = {
     "game": "auto replay blend or mr gtg",
     "estimator": "auto exact surrogate tmc adjusted-tmc group-testing leave-one-out",
-    "metric": "accuracy balanced-accuracy macro-f1 auroc average-precision log-loss perplexity brier dice iou "
-    "r2 squared-error absolute-error c-index",
+    "metric": "accuracy balanced-accuracy macro-f1 auroc average-precision log-loss perplexity brier dice "
+    "iou r2 squared-error absolute-error c-index",
     "negative": "zero shift refuse",
     "no_training": "refuse exclude pay",
     "late_solo": "refuse accept",

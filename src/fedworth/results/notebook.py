@@ -32,5 +32,6 @@ def notebook_html(
         f'<div class="tex2jax_ignore mathjax_ignore">{tagged("p", above)}'
         '<div style="display:flex;flex-wrap:wrap;gap:1em 2em;align-items:flex-start">'
         f'<div style="max-height:30em;overflow:auto"><table><thead><tr>{header}</tr></thead>'
-        f"<tbody>{rows}</tbody></table></div>{value_plot(members, metric).svg()}</div>{tagged('p', below)}</div>"
+        f"<tbody>{rows}</tbody></table></div>"
+        f"{value_plot(members, metric).svg()}</div>{tagged('p', below)}</div>"
     )

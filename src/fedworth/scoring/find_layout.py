@@ -134,7 +134,8 @@ def _check_classes(layout: OutputLayout, test: TestSet) -> None:
                 )
                 cure += "give an output for each."
             raise FedworthError(
-                f"The test set has the label {strays[0]:g}, but the model's classes are 0 to {classes - 1}.{cure}"
+                f"The test set has the label {strays[0]:g}, but the model's classes are "
+                f"0 to {classes - 1}.{cure}"
             )
 
 

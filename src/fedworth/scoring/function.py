@@ -21,7 +21,7 @@ Predict = Callable[[Weights, Any], Any]
 
 
 def as_weights(initial: State, changed: Mapping[str, Tensor]) -> Weights:
-    """Every key of the run, with numbers counting as numbers, in arrays that the caller may keep or change."""
+    """Every key of the run, in natural order, in arrays that the caller may keep or change."""
     weights = {}
     for key in map(str, in_order(initial)):
         # Half precision would round a coalition's small differences away.

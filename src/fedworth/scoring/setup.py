@@ -48,7 +48,7 @@ class ScoringInputs:
 
 
 class ScoringSetup:
-    """Reads the test set, and tells the roles of the run's tensors. `changed` are those that training changed."""
+    """Reads the test set, and tells the roles of the tensors that training `changed`."""
 
     def __init__(self, inputs: ScoringInputs, initial: State, changed: list[str]) -> None:
         self._inputs, self._initial, options = inputs, initial, inputs.options
@@ -77,7 +77,7 @@ class ScoringSetup:
         return self._layout is not None and (self._layout.exclusive or not self._layout.classifier)
 
     def scorer(self, ends: ModelBatch, plain: bool = False) -> OutputScorer | EvaluateScorer:
-        """The quickest that gives the right answer, unless `plain`. `ends` are the initial and final models."""
+        """The quickest that gives the right answer, unless `plain`. `ends`: the first and last models."""
         inputs, model = self._inputs, self._model
         if inputs.evaluate:
             name = _reported_metric(inputs.evaluate, inputs.metric)

@@ -68,7 +68,7 @@ def guess_buffers(initial: State) -> list[str]:
 
 
 def guess_output_layer(shapes: Mapping[str, torch.Size], outputs: int | None) -> dict[str, int]:
-    """The weights whose outputs no other layer takes in, with their bias. Empty if the shapes leave it open."""
+    """The weights whose outputs no other layer takes in, with their bias. Empty if that is unclear."""
     keys = list(map(str, in_order(shapes)))
     layers = []
     for key in (key for key in keys if len(shapes[key]) > 1):

@@ -99,7 +99,7 @@ def rescore(
     if not is_first_format:  # whose signs came from another audit
         saved, due = (
             {(s.client, s.kind) for s in each if s.can_stop_pay}
-            for each in (result.signs, signs(game, result, members))
+            for each in (result.signs, signs(game, result))
         )
         differences = [f"it lacks the warning sign {kind} for {client!r}" for client, kind in due - saved]
         differences += [
@@ -135,7 +135,8 @@ def _compare(result: Result, game: Game, alone: dict[Client, float]) -> float:
     fail(
         _MISMATCH,
         [
-            f"the score of {member!r} alone: the result has {result.alone.get(member)}, the run gives {alone.get(member)}"
+            f"the score of {member!r} alone: the result has {result.alone.get(member)}, "
+            f"the run gives {alone.get(member)}"
             for member in result.values
             if (member in alone) != (member in result.alone)
             or abs(alone.get(member, 0) - result.alone.get(member, 0))

@@ -97,6 +97,6 @@ def whole_and_without_each(by_fold: Tensor) -> Tensor:
 
 
 def ratio(sums: Tensor, counts: Tensor) -> Tensor:
-    """For [models, 1 + folds, ...]. Where a fold holds all that is counted, the whole set's ratio stands in."""
+    """For [models, 1 + folds, ...]. Where a fold holds all that counts, the whole set's ratio stands in."""
     quotient = sums / counts
     return torch.where(counts > 0, quotient, quotient[:, :1]).where(counts[:, :1] > 0, 0)

@@ -16,7 +16,7 @@ _MOST_CLASSES_SHOWN = 1000
 class Classification(Metric):
     """The outputs are logits or probabilities: one for each class, or a single one for class 1 of two.
 
-    With several labels in a row, channel c is a two-class problem of its own, with the outcomes 2c and 2c + 1.
+    With several labels in a row, channel c is a question of its own, with the outcomes 2c and 2c + 1.
     """
 
     kind: Kind = "classes"
@@ -33,7 +33,7 @@ class Classification(Metric):
         self.classes = tuple(self._shown.tolist()) if len(self._shown) <= _MOST_CLASSES_SHOWN else ()
 
     def outcome(self, classes: Tensor, targets: Targets) -> Tensor:
-        """Class numbers [..., channels or 1, items] as outcomes. One past the last stands for an ignored label."""
+        """Class numbers [..., channels or 1, items] as outcomes. An ignored label is one past the last."""
         if not self.multi_label:
             return classes
         offsets = 2 * torch.arange(len(targets.labels), device=classes.device)[:, None]

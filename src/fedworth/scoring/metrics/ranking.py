@@ -39,7 +39,7 @@ class Ranking(Classification):
 
     @abstractmethod
     def area(self, positives: Tensor, negatives: Tensor, folds: Tensor) -> Tensor:
-        """[models, 1 + folds]. `negatives` are sorted and carry their folds, and `folds` are the positives'."""
+        """[models, 1 + folds]. `negatives` are sorted and carry their folds. `folds` are the others'."""
 
     def update(self, state: Tensor, outputs: Tensor, targets: Targets) -> None:
         if self.multi_label or outputs.shape[1] == 1:
@@ -109,7 +109,7 @@ class Auroc(Ranking):
 
 
 class AveragePrecision(Ranking):
-    """The mean precision at each positive, as in scikit-learn. Of two classes, class 1 is the positive one."""
+    """The mean precision at each positive, as in scikit-learn. Of two classes, 1 is the positive one."""
 
     name = "average-precision"
 

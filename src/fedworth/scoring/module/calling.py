@@ -49,7 +49,8 @@ def returned_tensors(returned: Any) -> dict[str, Tensor]:
         tensors["logits"] = logits
     if not tensors:
         raise FedworthError(
-            f"The model must return a tensor, or a tuple or dict with one, not this {type(returned).__name__}."
+            f"The model must return a tensor, or a tuple or dict with one, "
+            f"not this {type(returned).__name__}."
         )
     return tensors
 

@@ -77,7 +77,7 @@ class Network(Model):
 
     @torch.no_grad()
     def adopt(self, test: TestSet, output: str | None) -> TestSet:
-        """The test set on the device, in types and batches that the module takes. Settles which output counts."""
+        """The test set on the device, in types and batches that the module takes. Also picks the output."""
         failures = []
         for cast in (self._floats_as_own, _whole_numbers_as_tokens, lambda tensor: tensor.to(self.dtype)):
             for rows in (2, len(test.batches[0])) if test.batches_were_chosen else (2,):
@@ -168,7 +168,8 @@ def _own_tensors(module: nn.Module) -> dict[str, Tensor]:
 def private_copy(model: object) -> nn.Module:
     if not isinstance(model, nn.Module):
         raise FedworthError(
-            f"The model must be a torch.nn.Module or a function predict(weights, inputs), not this {type(model).__name__}."
+            f"The model must be a torch.nn.Module or a function predict(weights, inputs), "
+            f"not this {type(model).__name__}."
         )
     while isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel) or hasattr(
         model, "_orig_mod"
