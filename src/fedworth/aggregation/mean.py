@@ -42,3 +42,8 @@ def weighted_mean(tensors: Iterable[Tensor], weights: Iterable[float]) -> Tensor
 
 def _divided(sums: Tensor, totals: Tensor) -> Tensor:
     return sums / torch.where(totals > 0, totals, 1)
+
+
+def dominance(shares: Tensor, among_all: Tensor) -> Tensor:
+    """1 for a client that is alone in its coalition, falling to 0 at its share among all clients."""
+    return ((shares - among_all) / (1 - among_all).clamp_min(1e-300)).clamp(0, 1)

@@ -9,7 +9,13 @@ from fedworth.games.recorded import RecordedGame
 from fedworth.games.replay.correction import SoloCorrection
 from fedworth.games.replay.output_bounds import OutputBounds
 from fedworth.games.replay.prediction import ANCHORS, Move, Predictor
-from fedworth.games.replay.response import LEAST_LOCALITY, locality_for, measure_response, pull_for
+from fedworth.games.replay.response import (
+    LEAST_LOCALITY,
+    locality_for,
+    measure_response,
+    pull_alone_for,
+    pull_for,
+)
 from fedworth.updates import ModelBatch
 
 # The output layer settles sooner than those below it. These are their pulls, as parts of κ.
@@ -40,12 +46,13 @@ class Replay(RecordedGame):
         self._stiffer = head if 0 < head.parameters < self.matrix.parameters and not self.servers else None
         steps = [index.step for index in self.history.rounds]
         vectors = self.servers.vectors if self.servers else _shortened(self.history.coordinates[:-1], steps)
-        response = measure_response(self.history.rounds, vectors)
-        pull, locality = pull_for(response), LEAST_LOCALITY
+        response, own = measure_response(self.history.rounds, vectors, len(self.clients))
+        pull, locality, alone = pull_for(response), LEAST_LOCALITY, None
         if self._stiffer:
             # A linear model's updates can be extrapolated far, but those of hidden layers cannot.
             pull, locality = _HIDDEN_PULL * pull, locality_for(response)
-        self._predictor = Predictor(self.history.rounds, vectors, pull, locality)
+            alone = None if self.solos else pull_alone_for(response, own)
+        self._predictor = Predictor(self.history.rounds, vectors, pull, locality, alone)
         rounds = (
             torch.cat([index.clients for index in self.history.rounds])
             .bincount(minlength=len(self.clients))

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from fedworth.aggregation.mean import dominance, normalised
 from fedworth.updates.rounds import RoundIndex, evenly_spaced, sent_rows, travelled
 
 PULL_CAP = 3  # times the client's longest update
@@ -36,9 +37,12 @@ class Move:
 class Predictor:
     """`vectors` stand for the rows of the run's matrix. Positions are measured from the initial model."""
 
-    def __init__(self, rounds: list[RoundIndex], vectors: Tensor, pull: float, locality: float) -> None:
+    def __init__(
+        self, rounds: list[RoundIndex], vectors: Tensor, pull: float, locality: float, alone: Tensor | None
+    ) -> None:
+        """`alone` is the part of `pull` that each client gets where it is alone in a coalition."""
         self._rounds, self.vectors, self.pull, self.locality = rounds, vectors, pull, locality
-        self._globals = travelled(rounds, vectors)
+        self._globals, self._alone = travelled(rounds, vectors), alone
 
         sent, by_rounds = sent_rows(rounds), defaultdict(list)
         lengths = vectors.norm(dim=1).double()
@@ -57,8 +61,13 @@ class Predictor:
     def moves(self, round_: int, coalitions: Tensor, position: Tensor) -> list[Move]:
         index = self._rounds[round_]
         shares = torch.zeros(coalitions.shape, dtype=torch.float64)
-        shares[:, index.clients] = index.shares(coalitions)
-        return [self._move(round_, shares, position, cohort) for cohort in self._cohorts[round_]]
+        shares[:, index.clients] = present = index.shares(coalitions)
+        pulls = shares.new_tensor(self.pull).expand_as(shares)
+        if self._alone is not None:
+            pulls = pulls.clone()
+            lone = dominance(present, normalised(index.weights))
+            pulls[:, index.clients] *= 1 - lone * (1 - self._alone[index.clients])
+        return [self._move(round_, shares, pulls, position, cohort) for cohort in self._cohorts[round_]]
 
     def mean_update(self, moves: list[Move], position: Tensor) -> Tensor:
         # Many small moves become one matrix product.
@@ -77,7 +86,7 @@ class Predictor:
         mean = position * -on_anchors.sum(1, keepdim=True)
         return mean.addmm_(on_updates, self.vectors[updates]).addmm_(on_anchors, self._globals[anchors])
 
-    def _move(self, round_: int, shares: Tensor, position: Tensor, cohort: _Cohort) -> Move:
+    def _move(self, round_: int, shares: Tensor, pulls: Tensor, position: Tensor, cohort: _Cohort) -> Move:
         """Each member sends Σ a·Δ − κ·(x − Σ a·P)."""
         coalitions = shares[:, cohort.clients].any(1).nonzero().flatten()
         shares = shares[coalitions[:, None], cohort.clients]
@@ -87,7 +96,8 @@ class Predictor:
         weights, distance = _anchor_weights(
             position[coalitions], self._globals[anchors], int((anchors < round_).sum()), self.locality
         )
-        pull = (self._longest_pull[cohort.clients] / distance[:, None]).nan_to_num(0).clamp(max=self.pull)
+        pull = (self._longest_pull[cohort.clients] / distance[:, None]).nan_to_num(0)
+        pull = pull.minimum(pulls[coalitions[:, None], cohort.clients])
         return Move(
             coalitions,
             cohort.updates[:, chosen].flatten(),
