@@ -7,7 +7,6 @@ import torch
 from torch.nn.functional import normalize
 
 from fedworth.audit.sample import Sample
-from fedworth.audit.training import FEWEST_PARAMETERS
 from fedworth.results import Sign
 from fedworth.updates import History
 from fedworth.updates.rounds import sent_rows
@@ -19,7 +18,7 @@ _WIDTH = 128  # in a crowded round, a random projection to this many numbers kee
 
 
 def copies(history: History, sample: Sample, idle: list[int]) -> Iterator[Sign]:
-    if sample.width < FEWEST_PARAMETERS:
+    if not sample.can_be_judged:
         return
     sent = sent_rows(history.rounds)
     for client, matches in _matches(sample, idle).items():

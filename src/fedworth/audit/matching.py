@@ -19,9 +19,9 @@ class Match(NamedTuple):
     directions: int = 0  # that it was compared with
 
 
-def match(vector: Vectors, others: Vectors) -> Match:
-    """Compare `vector`, as a whole, with any mix of `others`."""
-    return _along([(unit(vector)[None], basis(others, _DISTINCT))])
+def match(vector: Vectors, others: Vectors, free: float = 1) -> Match:
+    """Compare `vector`, as a whole, with any mix of `others`. All lie in the part `free` of the dimensions."""
+    return _along([(unit(vector)[None], basis(others, _DISTINCT))], free)
 
 
 def match_by_layer(vector: Vectors, others: Vectors, layers: Sequence[tuple[int, int]]) -> Match:
@@ -43,7 +43,13 @@ def match_by_layer(vector: Vectors, others: Vectors, layers: Sequence[tuple[int,
     return _along(pairs)
 
 
-def _along(pairs: Sequence[tuple[Vectors, Vectors]]) -> Match:
+def beats_chance(matches: Sequence[Match], tries: int) -> bool:
+    """Whether the first so many together do. The bar rises with the tries, from 2.5 deviations to 3.4."""
+    sums = np.cumsum([found.deviations for found in matches if found.directions])
+    return bool((sums / np.sqrt(1 + np.arange(len(sums))) > 2 + min(tries, 8) ** 0.5 / 2).any())
+
+
+def _along(pairs: Sequence[tuple[Vectors, Vectors]], free: float = 1) -> Match:
     """Each pair is some rows, and the orthonormal directions that they are measured along.
 
     Chance is the same numbers with random signs. So it is right for noise of any size in each parameter.
@@ -54,6 +60,7 @@ def _along(pairs: Sequence[tuple[Vectors, Vectors]]) -> Match:
         part += float(np.square(terms.sum(2)).sum())
         chance += float(np.square(terms).sum())
         spread += float(np.square(terms @ terms.swapaxes(1, 2)).sum())
+    chance, spread = chance / free, spread / free**2
     count = sum(len(directions) for _, directions in pairs)
     if not 1e-100 < chance < 1 - 1e-9:
         return Match(directions=count)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from fedworth.audit.matching import Match, basis, explained, match, match_by_layer, without
-from fedworth.audit.sample import Sample
+from fedworth.audit.sample import Sample, Vectors
 
 _STEPS, _OWN, _OTHERS = 32, 16, 32  # the latest global steps, own updates and others' updates
 _ROUNDING = 2e-7  # of a model's length: more than float32 leaves
@@ -19,11 +19,16 @@ class Novelty(NamedTuple):
     by_layer: Match  # left out where `whole` is beyond doubt
     echoed: float  # the part of the update that earlier global steps explain
     repeated: float  # and that the client's own earlier updates explain
+    is_signs: bool  # all its numbers have one size, as after one step of Adam, so it may well repeat
 
     @property
     def is_echo_like(self) -> bool:
         """Honest small steps are close to global steps too, but closer still to their own."""
         return self.echoed > max(0.5, self.repeated)
+
+    @property
+    def keeps_its_course(self) -> bool:
+        return self.repeated > max(0.5, self.echoed)
 
 
 def novelty(sample: Sample, client: int, round_: int) -> Novelty:
@@ -32,20 +37,32 @@ def novelty(sample: Sample, client: int, round_: int) -> Novelty:
     update = sample[[rows[round_]]][0]
     room = max(2, sample.width // 16)  # in a small model, a few vectors would explain anything
     steps = sample[[index.step for index in sample.rounds[:round_]][-min(_STEPS, room) :]]
-    if room > 2:
-        steps = np.concatenate([steps, np.sign(steps[-1:])])
+    last = steps[-1:] if room > len(sample.layers) else steps[:0]
+    steps = np.concatenate([steps, np.sign(last)])
     own = sample[[row for when, row in rows.items() if when < round_][-min(_OWN, room - 1) :]]
     plain = np.stack([np.ones_like(model), model, sample.models[0]][: 1 + room // 2])
-    known = basis(np.concatenate([plain, steps, own]))
+    known = basis(np.concatenate([plain, steps, own, _layers_apart(last, sample.layers)]))
 
     others = sample[list(islice(_latest_of_others(sample, client, round_), min(_OTHERS, room + 1)))]
     new, theirs = without(update, known), without(others, known)
     rounding = _ROUNDING * float(np.linalg.norm(model) + np.linalg.norm(update))
     size = float(np.linalg.norm(new)) / max(rounding, 1e-300)
     new *= size > 1
-    whole = match(new, theirs[np.linalg.norm(theirs, axis=1) > rounding])
+    whole = match(new, theirs[np.linalg.norm(theirs, axis=1) > rounding], 1 - len(known) / sample.width)
     by_layer = match_by_layer(new, others, sample.layers) if whole.deviations < 10 else Match()
-    return Novelty(size, whole, by_layer, explained(update, steps), explained(update, own))
+    index = sample.rounds[round_]
+    leads = 2 * index.weights[index.clients == client].sum() > index.weights.sum()
+    # The steps are mostly the own work of a client that has led from the start.
+    echoed = 0 if leads and 0 in rows and size > 1 else explained(update, steps)
+    is_signs = explained(update, np.sign(update[None])) > 0.99
+    return Novelty(size, whole, by_layer, echoed, explained(update, own), is_signs)
+
+
+def _layers_apart(vectors: Vectors, layers: list[tuple[int, int]]) -> Vectors:
+    """Each vector once for each layer, with zeros in the other layers."""
+    owners = np.repeat(np.arange(len(layers)), [height * width for height, width in layers])
+    apart: Vectors = vectors[:, None] * (owners == np.arange(len(layers))[:, None])
+    return apart.reshape(-1, len(owners))
 
 
 def _latest_of_others(sample: Sample, client: int, round_: int) -> Iterator[int]:

@@ -49,6 +49,16 @@ class Sample:
         """How many of the parameters ever moved."""
         return int(self.rows[1:].any(0).sum())
 
+    @property
+    def can_be_judged(self) -> bool:
+        """In fewer parameters, a few earlier steps explain any update."""
+        return self.width >= 12
+
+    @property
+    def is_roomy(self) -> bool:
+        """In fewer parameters, honest updates too can match each other no better than chance."""
+        return self.width >= 256
+
     @cached_property
     def sent(self) -> dict[int, dict[int, int]]:
         """For each client, the rows of its updates that are not zero, by round."""

@@ -8,20 +8,14 @@ from collections.abc import Iterator, Sequence
 from statistics import fmean, median
 from typing import Literal
 
-import numpy as np
-
-from fedworth.audit.matching import Match, basis, match, match_by_layer, without
+from fedworth.audit.matching import beats_chance, match_by_layer
 from fedworth.audit.novelty import Novelty, novelty
 from fedworth.audit.sample import Sample
 from fedworth.results import Sign
 from fedworth.updates import History
 from fedworth.updates.rounds import evenly_spaced, sent_rows
 
-FEWEST_PARAMETERS = 12  # in fewer, a few earlier steps explain any update
-_ROOMY = 256  # in fewer parameters, honest updates too can match no better than chance
 _GLANCE, _EXAMINED = 3, 8  # updates of each client: at first, and if those leave a doubt
-_HABIT = 3  # it takes this many updates to call a client an echo
-_FAINT = 0.25  # of the match that the other solo runs show
 
 Verdict = Literal["echo", "unproven"]
 
@@ -34,7 +28,11 @@ def training_signs(history: History, sample: Sample) -> Iterator[Sign]:
         client, unchanged = history.clients[place], len(rows) - len(sample.sent[place])
         if place in doubts:
             evidence = _evidence(doubts[place], place, examined, len(rows), len(sample.sent[place]))
-            yield Sign(client=client, kind=doubts[place], evidence=evidence, no_training=True)
+            noisy = doubts[place] == "unproven" and is_noisy_throughout(sample, place, examined[place])
+            evidence += " Its solo run is just as noisy, so that run's score has to show its worth." * noisy
+            yield Sign(
+                client=client, kind=doubts[place], evidence=evidence, no_training=True, noisy_solo=noisy
+            )
         elif unchanged:
             rounds = sum(weight > 0 for weight in attended[client].values())
             evidence = f"sent the global model back unchanged in {unchanged} of its {rounds} rounds."
@@ -51,9 +49,9 @@ def training_signs(history: History, sample: Sample) -> Iterator[Sign]:
 def examine(sample: Sample) -> dict[int, list[Novelty]]:
     """Some updates of each client that sent any, in order."""
     examined = {}
-    for client, rows in sample.sent.items() if sample.width >= FEWEST_PARAMETERS else ():
-        rounds, found = list(rows), {}
-        for most in (_GLANCE, _EXAMINED) if rounds else ():
+    for client, rows in sample.sent.items() if sample.can_be_judged else ():
+        rounds, found = list(rows), dict[int, Novelty]()
+        for most in (_GLANCE, _EXAMINED if sample.is_roomy else 4 * _EXAMINED) if rounds else ():
             places = evenly_spaced(len(rounds), most).tolist()
             found |= {at: novelty(sample, client, rounds[at]) for at in places if at not in found}
             examined[client] = updates = [found[at] for at in places]
@@ -64,78 +62,72 @@ def examine(sample: Sample) -> dict[int, list[Novelty]]:
 
 def verdicts(sample: Sample, examined: dict[int, list[Novelty]]) -> dict[int, Verdict]:
     """The clients that fail the test."""
-    if not examined:
-        return {}
-    trained = {c: _matches_others(updates, len(sample.sent[c])) for c, updates in examined.items()}
-    # With tiny steps, what is new in an honest update is lost in rounding as well.
-    news_shows = median(median(update.size for update in updates) for updates in examined.values()) > 30
+    if sample.is_roomy:
+        failed = [c for c, updates in examined.items() if _fails(updates, len(sample.sent[c]))]
+    else:
+        sizes = [median(update.size for update in updates) for updates in examined.values()]
+        # With tiny steps, what is new in honest updates is lost in rounding as well.
+        failed = [c for c, updates in examined.items() if _fails_in_small_model(updates, median(sizes) > 30)]
     found: dict[int, Verdict] = {}
-    for client, updates in examined.items():
-        echoes = [update for update in updates if update.is_echo_like]
-        if trained[client]:
-            if sample.width >= _ROOMY and _is_habit(echoes, updates) and _only_reshapes(echoes, updates):
-                found[client] = "echo"
-        elif _is_habit(echoes, updates) or all(u.is_echo_like and u.size <= 1 for u in updates):
+    for client in failed:
+        updates = examined[client]
+        if _mostly([u.is_echo_like for u in updates]) or all(u.is_echo_like and u.size <= 1 for u in updates):
             found[client] = "echo"
-        elif sample.width >= _ROOMY:
-            if any(update.whole.directions or update.by_layer.directions for update in updates):
-                found[client] = "unproven"
-        elif news_shows and _is_habit([u for u in updates if u.is_echo_like or u.size <= 1], updates):
+        else:
             found[client] = "unproven"
-    if sample.solos and "unproven" in found.values():
-        for client in _noisy_alone(sample, someone_shows=any(trained.values())):
-            if found.get(client) == "unproven":
-                del found[client]
     return found
 
 
-def _matches_others(updates: Sequence[Novelty], sent: int) -> bool:
-    return _beats_chance([u.whole for u in updates], sent) or _beats_chance(
-        [u.by_layer for u in updates], sent
+def _fails(updates: Sequence[Novelty], sent: int) -> bool:
+    if _matches_others(updates, sent):
+        return _mostly([update.is_echo_like for update in updates]) and _only_reshapes(updates)
+    return any(u.whole.directions or u.by_layer.directions or u.size <= 1 for u in updates)
+
+
+def _fails_in_small_model(updates: Sequence[Novelty], news_shows: bool) -> bool:
+    """Here an honest client can miss the bar, so it must also send nothing new, or never keep a course."""
+    stale = [update.size <= 1 and not update.is_signs for update in updates]
+    astray = [bool(update.whole.directions) and not update.keeps_its_course for update in updates]
+    return not _matches_others(updates, 1) and (
+        all(stale) or (news_shows and _mostly(stale)) or _mostly(astray, least=7)
     )
 
 
-def _beats_chance(matches: Sequence[Match], sent: int) -> bool:
-    """Whether the first so many together do. The bar rises with the tries, from 2.5 deviations to 3.4."""
-    sums = np.cumsum([found.deviations for found in matches if found.directions])
-    return bool((sums / np.sqrt(1 + np.arange(len(sums))) > 2 + min(sent, _EXAMINED) ** 0.5 / 2).any())
+def _matches_others(updates: Sequence[Novelty], tries: int) -> bool:
+    whole, by_layer = [u.whole for u in updates], [u.by_layer for u in updates]
+    return beats_chance(whole, tries) or beats_chance(by_layer, tries)
 
 
-def _is_habit(some: Sequence[Novelty], updates: Sequence[Novelty]) -> bool:
-    return len(some) >= _HABIT and 2 * len(some) > len(updates)
+def _mostly(flags: Sequence[bool], least: int = 3) -> bool:
+    return sum(flags) >= least and 2 * sum(flags) > len(flags)
 
 
-def _only_reshapes(echoes: Sequence[Novelty], updates: Sequence[Novelty]) -> bool:
+def _only_reshapes(updates: Sequence[Novelty]) -> bool:
     """Whether a client that beats chance has trained just once, or rescales or clips what it echoes.
 
     Such an echo keeps a gradient's shape, so a little of it matches. The more is echoed, the more has to.
     """
-    if not all(update.size <= 1 or update.whole.directions >= _HABIT for update in echoes):
+    echoes = [update for update in updates if update.is_echo_like]
+    if not all(update.size <= 1 or update.whole.directions > 2 for update in echoes):
         return False  # too little to compare with
-    return not _beats_chance([update.whole for update in echoes], len(echoes)) or not any(
-        _beats_chance([update.whole], len(updates))
+    return not beats_chance([update.whole for update in echoes], len(echoes)) or not any(
+        beats_chance([update.whole], len(updates))
         and update.whole.excess > update.echoed**3 * min(1, update.whole.directions / 16) / 4
         for update in updates
     )
 
 
-def _noisy_alone(sample: Sample, someone_shows: bool) -> list[int]:
-    """Clients whose solo run shows training under so much noise that single updates could not show it.
+def is_noisy_throughout(sample: Sample, client: int, updates: Sequence[Novelty]) -> bool:
+    """Whether a client's updates are fresh noise and its solo run no clearer, as under strong privacy.
 
-    One that is as clear as the others' excuses nothing: its client may have worked only there.
+    Training keeps to a layer's few main directions. A solo run that does, beside updates that do
+    not, explains nothing: its client may have worked only there.
     """
-    known = basis(np.stack([np.ones_like(sample.models[0]), sample.models[0]]))
-    solos = {client: without(solo, known) for client, solo in sample.solos.items()}
-    first = [(c, without(sample[[rows[0]]][0], known)) for c, rows in sample.sent.items() if 0 in rows]
-    excess, shown = {}, []
-    for client, solo in solos.items():
-        others = [vector for other, vector in [*solos.items(), *first] if other != client]
-        theirs = np.reshape(others[: max(3, min(32, sample.width // 16))], (-1, len(solo)))
-        both = match(solo, theirs), match_by_layer(solo, theirs, sample.layers)
-        excess[client] = both[0].excess
-        shown += [client] * any(_beats_chance([found], 1) for found in both)
-    usual = median(excess.values())
-    return [client for client in shown if not someone_shows or excess[client] < _FAINT * usual]
+    if client not in sample.solos or not sample.is_roomy:
+        return False
+    first = sample[list(sample.sent[client].values())[:1]][0]
+    alone, sent = (match_by_layer(v, v[None], sample.layers).excess for v in (sample.solos[client], first))
+    return alone < sent + (1 - sent) / 4 and median(max(u.echoed, u.repeated) for u in updates) < 0.25
 
 
 def _evidence(

@@ -11,6 +11,8 @@ from fedworth.policy import Policy
 from fedworth.policy.money import as_money
 from fedworth.results import Result, Sign
 
+_TELLING = 0.1  # of the federation's gain: a solo model that gains more is not noise
+_TRIFLE = 10  # one in this many of an equal share
 _UNCHANGED = "It sent the model back unchanged in every round, so its value counts as zero."
 
 
@@ -26,12 +28,14 @@ class Doubts:
 
     @classmethod
     def of(cls, result: Result, policy: Policy) -> Self:
-        doubts = cls(has_solos=bool(result.alone))
+        doubts, gain = cls(has_solos=bool(result.alone)), result.everyone - result.nobody
         for member, signs in result.signs_by_member.items():
             accepted = "solo-late" if policy.late_solo == "accept" else None
             if solo := [sign for sign in signs if sign.is_about_solo and sign.kind != accepted]:
                 doubts.solo[member] = solo
-            idle = [sign for sign in signs if sign.no_training]
+            # Noise can hide training from the audit, but it cannot score well.
+            scores = result.alone.get(member, -math.inf) > result.nobody + _TELLING * gain
+            idle = [sign for sign in signs if sign.no_training and not (sign.noisy_solo and scores)]
             unchanged = {sign.client for sign in idle if sign.unchanged}
             if unchanged == {e.client for e in result.attendance if e.member == member and e.counted}:
                 doubts.zero |= {member: _UNCHANGED} if unchanged else {}
@@ -76,11 +80,14 @@ class Doubts:
         self, paid: Mapping[Client, int], rulings: Mapping[Client, str], policy: Policy
     ) -> None:
         """`rulings` are those by name, and those that `no_training` gives."""
-        undecided = {}
+        undecided, trifle = {}, sum(paid.values()) // (_TRIFLE * len(paid))
         for member, units in paid.items():
-            idle = [] if member in rulings else self.idle.get(member, [])
-            # A member that may be honest is not left with nothing unless someone has looked.
-            signs = idle if units else [sign for sign in idle if sign.kind == "unproven"]
+            signs = [
+                sign
+                for sign in ([] if member in rulings else self.idle.get(member, []))
+                # Unless a solo run has measured it, one that may be honest gets no 0 before someone has looked.
+                if (units > trifle if sign.noisy_solo else units or sign.kind == "unproven")
+            ]
             if str(member) not in policy.rulings and rulings.get(member) != "exclude":
                 signs = signs + self.solo.get(member, [])
             if signs:

@@ -19,6 +19,7 @@ class Sign(Record):
     other: Client | None = None  # whose updates it matches
     no_training: bool = False  # the client shows no training of its own, so paying it takes a decision
     unchanged: bool = False  # it sent the global model back in every round
+    noisy_solo: bool = False  # its solo run is as noisy as its updates, as under strong privacy
 
     @property
     def is_about_solo(self) -> bool:
