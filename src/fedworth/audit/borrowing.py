@@ -26,7 +26,7 @@ class Borrowed(NamedTuple):
 
 
 def borrowed_solos(sample: Sample, shares: Vectors, visible: list[bool]) -> Iterator[Borrowed]:
-    """For each client, `shares` has its part of all weight, and `visible` whether all its updates are known."""
+    """`shares` has each client's part of all weight, and `visible` whether all its updates are known."""
     plain = basis(sample.models[:1])  # so that scaling a whole model hides nothing
     changes = without(sample.models[1:] - sample.models[0], plain)
     solos = {client: without(solo, plain) for client, solo in sample.solos.items() if solo.any()}
@@ -45,14 +45,13 @@ def borrowed_solos(sample: Sample, shares: Vectors, visible: list[bool]) -> Iter
             found = shares[client] < 0.5 and (nearer > 100 or best[client] > 1 - _EXACT)
         else:
             peers = np.reshape([s for c, s in solos.items() if c != client][:_OTHERS], (-1, len(solo)))
-            # Privacy noise leaves an honest run further off than the others. Own updates show what is its own.
-            suspect = nearer > 3 or (visible[client] and (nearer > 1 or best[client] > 0.75))
+            peers, change = np.concatenate([own, peers]), changes[nearest]
+            # An honest run under privacy noise is a good model plus noise too, but further off than others.
+            suspect = best[client] > 0.9 or nearer > (1 if visible[client] else 3)
             found = (
                 best[client] > 1 - _EXACT
                 or (visible[client] and nearer > 3 and _holds_others_part(solo, changes, own))
-                or (
-                    suspect and _adds_only_noise(sample, solo, changes[nearest], np.concatenate([own, peers]))
-                )
+                or (suspect and _adds_only_noise(sample, solo, change, peers))
             )
         # Where the others sent nothing, the global model is this client's own work.
         if found and np.linalg.norm(without(directions[nearest], basis(own[-1:]))) > 1e-3:
@@ -75,11 +74,6 @@ def _holds_others_part(solo: Vectors, changes: Vectors, own: Vectors) -> bool:
     known = basis(own)
     parts = without(changes, known)
     cosines = unit(parts) @ unit(without(solo, known))
-    at = cosines.argmax()
-    return bool(cosines[at] > 0.7**0.5 and _strength(solo, changes[at], parts[at]) > 0.8)
-
-
-def _strength(solo: Vectors, change: Vectors, part: Vectors) -> float:
-    """How much of `part` of a global model's change the solo model holds, beside the whole. 1 for a copy."""
-    scale = (part @ part) * (solo @ change)
-    return float((solo @ part) * (change @ change) / scale) if scale > 0 else 0
+    change, part = changes[cosines.argmax()], parts[cosines.argmax()]
+    at_full_strength = (solo @ part) * (change @ change) > 0.8 * (solo @ change) * (part @ part)
+    return bool(cosines.max() > 0.7**0.5 and at_full_strength)

@@ -20,7 +20,7 @@ class Match(NamedTuple):
 
 
 def match(vector: Vectors, others: Vectors, free: float = 1) -> Match:
-    """Compare `vector`, as a whole, with any mix of `others`. All lie in the part `free` of the dimensions."""
+    """Compare `vector`, whole, with any mix of `others`. All lie in the part `free` of the dimensions."""
     return _along([(unit(vector)[None], basis(others, _DISTINCT))], free)
 
 

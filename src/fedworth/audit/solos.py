@@ -33,9 +33,7 @@ def solo_signs(history: History, sample: Sample) -> Iterator[Sign]:
     totals = np.array([sum(weights[client].values()) for client in history.clients])
     hidden = {client for round_ in run.rounds if not round_.has_models for client in round_.weights}
     for found in borrowed_solos(sample, totals / totals.sum(), [c not in hidden for c in history.clients]):
-        usual = (
-            "" if found.usual is None else f", where the other solo runs typically reach {found.usual:.1%}"
-        )
+        usual = "" if found.usual is None else f", where other solo runs typically reach {found.usual:.1%}"
         evidence = (
             "handed in a solo run that seems to be built on the shared model of round "
             f"{history.rounds[found.round].number}. That model accounts for {found.likeness:.1%} of what "

@@ -16,6 +16,7 @@ from fedworth.updates import History
 from fedworth.updates.rounds import evenly_spaced, sent_rows
 
 _GLANCE, _EXAMINED = 3, 8  # updates of each client: at first, and if those leave a doubt
+_FAINT = 0.2  # of a squared length
 
 Verdict = Literal["echo", "unproven"]
 
@@ -26,13 +27,11 @@ def training_signs(history: History, sample: Sample) -> Iterator[Sign]:
     attended = history.run.weights_by_client()
     for place, rows in sent.items():
         client, unchanged = history.clients[place], len(rows) - len(sample.sent[place])
-        if place in doubts:
-            evidence = _evidence(doubts[place], place, examined, len(rows), len(sample.sent[place]))
-            noisy = doubts[place] == "unproven" and is_noisy_throughout(sample, place, examined[place])
-            evidence += " Its solo run is just as noisy, so that run's score has to show its worth." * noisy
-            yield Sign(
-                client=client, kind=doubts[place], evidence=evidence, no_training=True, noisy_solo=noisy
-            )
+        if kind := doubts.get(place):
+            evidence = _evidence(kind, place, examined, len(rows), len(sample.sent[place]))
+            noisy = kind == "unproven" and is_noisy_throughout(sample, place, examined[place])
+            evidence += " Its solo run is just as noisy, so only that run's score can speak for it." * noisy
+            yield Sign(client=client, kind=kind, evidence=evidence, no_training=True, noisy_solo=noisy)
         elif unchanged:
             rounds = sum(weight > 0 for weight in attended[client].values())
             evidence = f"sent the global model back unchanged in {unchanged} of its {rounds} rounds."
@@ -120,14 +119,19 @@ def _only_reshapes(updates: Sequence[Novelty]) -> bool:
 def is_noisy_throughout(sample: Sample, client: int, updates: Sequence[Novelty]) -> bool:
     """Whether a client's updates are fresh noise and its solo run no clearer, as under strong privacy.
 
-    Training keeps to a layer's few main directions. A solo run that does, beside updates that do
-    not, explains nothing: its client may have worked only there.
+    A solo run that keeps to its layers' main directions, or resembles the others, explains nothing:
+    its client may have worked only there.
     """
     if client not in sample.solos or not sample.is_roomy:
         return False
-    first = sample[list(sample.sent[client].values())[:1]][0]
-    alone, sent = (match_by_layer(v, v[None], sample.layers).excess for v in (sample.solos[client], first))
-    return alone < sent + (1 - sent) / 4 and median(max(u.echoed, u.repeated) for u in updates) < 0.25
+    solo, first = sample.solos[client], sample[list(sample.sent[client].values())[:1]][0]
+    others = np.reshape([s for c, s in sample.solos.items() if c != client][:8], (-1, len(solo)))
+    alone, sent = (match_by_layer(vector, vector[None], sample.layers).excess for vector in (solo, first))
+    return (
+        alone < sent + (1 - sent) * _FAINT
+        and match(solo, others).excess < _FAINT
+        and median(max(update.echoed, update.repeated) for update in updates) < _FAINT
+    )
 
 
 def _evidence(
