@@ -8,7 +8,9 @@ from collections.abc import Iterator, Sequence
 from statistics import fmean, median
 from typing import Literal
 
-from fedworth.audit.matching import beats_chance, match_by_layer
+import numpy as np
+
+from fedworth.audit.matching import beats_chance, match, match_by_layer
 from fedworth.audit.novelty import Novelty, novelty
 from fedworth.audit.sample import Sample
 from fedworth.results import Sign
