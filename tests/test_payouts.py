@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 
 import fedworth
 from fedworth import FedworthError, Policy, pay
+from fedworth.results import Attendance, Sign
 from tests.federations import TEST
 
 values = st.dictionaries(
@@ -195,3 +196,89 @@ def test_the_csv_holds_no_formula(tmp_path):
     assert {row["amount"] for row in rows} == {"1.00"}
     with pytest.raises(FedworthError, match="already exists"):
         pay({"a": 1}, 8).save_csv(tmp_path / "pay.csv")
+
+
+def signed(value, *signs, alone=None, ids="z", **fields):
+    """A result in which `a` has the value 1 and `z`, the payee of `ids`, has `value`."""
+    result = fedworth.shapley(lambda coalitions: coalitions @ [1.0, value], n=2)
+    a, z = result.members
+    members = a.model_copy(update={"client": "a"}), z.model_copy(update={"client": "z", "alone": alone})
+    payees = {"a": "a"} | dict.fromkeys(ids, "z")
+    attendance = tuple(Attendance(client=c, member=m, rounds=(1,), weight=1) for c, m in payees.items())
+    made = tuple(Sign(**{"client": "z", "evidence": "did so."} | sign) for sign in signs)
+    return result.model_copy(update={"members": members, "attendance": attendance, "signs": made} | fields)
+
+
+ECHO, UNPROVEN = ({"kind": kind, "no_training": True} for kind in ("echo", "unproven"))
+NOISY = UNPROVEN | {"noisy_solo": True}
+ZEROS_OR_NOISE = {"kind": "no-update", "no_training": True}  # as release 0.2.0 stored it
+UNCHANGED = ZEROS_OR_NOISE | {"unchanged": True}
+MISSING, LATE, BORROWED = ({"kind": f"solo-{fault}"} for fault in ("missing", "late", "copy"))
+STOPS = None
+
+
+@pytest.mark.parametrize(
+    ("value", "sign", "alone", "terms", "expected"),
+    [
+        (1, ECHO, None, {}, STOPS),
+        (-0.5, ECHO, None, {}, 0),
+        (-0.5, ECHO, None, {"floor": 1}, STOPS),
+        (1, ECHO, 1, {}, STOPS),
+        (1, ECHO, None, {"no_training": "exclude"}, 0),
+        (1, UNPROVEN, None, {}, STOPS),
+        (-0.5, UNPROVEN, None, {}, STOPS),
+        (1, UNPROVEN, 1, {}, STOPS),
+        (1, UNPROVEN, None, {"no_training": "pay"}, 50),
+        (1, NOISY, 1, {}, 50),
+        (1, NOISY, 1, {"no_training": "exclude"}, 50),
+        (1, NOISY, 0.01, {}, STOPS),
+        (1, NOISY, None, {}, STOPS),
+        (-0.5, NOISY, 0, {}, 0),
+        (-0.5, NOISY, 0, {"equal_part": "50%"}, STOPS),
+        (0.1, UNCHANGED, None, {}, 0),
+        (0.1, UNCHANGED, None, {"equal_part": "1%"}, STOPS),
+        (-0.5, MISSING, None, {}, STOPS),
+        (1, MISSING, None, {"no_training": "pay"}, STOPS),
+        (-0.5, LATE, 0, {}, STOPS),
+        (1, LATE, 1, {"late_solo": "accept"}, 50),
+        (1, BORROWED, 1, {"late_solo": "accept"}, STOPS),
+        (1, {"kind": "non-finite"}, None, {}, 50),
+    ],
+)
+def test_what_each_sign_does_to_a_payout(value, sign, alone, terms, expected):
+    result = signed(value, sign, alone=alone)
+    if expected is STOPS:
+        with pytest.raises(FedworthError, match=r"'z' would be paid .* z did so\. .*\[rulings\]"):
+            pay(result, 100, Policy(**terms))
+    else:
+        assert pay(result, 100, Policy(**terms)).amounts["z"] == expected
+
+
+@pytest.mark.parametrize("sign", [ECHO, UNPROVEN, UNCHANGED, MISSING, LATE, BORROWED])
+def test_a_ruling_settles_any_sign(sign):
+    paid, excluded = (pay(signed(3, sign), 100, Policy(rulings={"z": word})) for word in ("pay", "exclude"))
+    assert (paid.amounts["z"], excluded.amounts["z"]) == (75, 0)
+    assert paid.remarks["z"].endswith("the policy says to pay it.")
+    assert excluded.remarks["z"] == "Excluded by the policy."
+
+
+def test_an_echo_cannot_hide_behind_another_id_of_its_payee_and_an_unchanged_model_need_not():
+    policy = Policy(roster={"y": "z"})
+    assert pay(signed(1, UNCHANGED | {"client": "y"}, ids="yz"), 100, policy).amounts["z"] == 50
+    with pytest.raises(FedworthError, match=r"'z' would be paid .* y did so"):
+        pay(signed(1, ECHO | {"client": "y"}, ids="yz"), 100, policy)
+
+
+def test_a_result_from_before_solo_runs_keeps_its_amounts_and_remarks():
+    replayed = signed(1, ZEROS_OR_NOISE, game="replay")
+    assert pay(replayed, 100).amounts["z"] == 0
+    assert pay(replayed, 100).remarks["z"] == (
+        "It sent only zeros or noise, and its value is within sampling error of zero, so it counts as zero."
+    )
+    assert pay(replayed, 100, Policy(no_training="pay")).remarks["z"] == (
+        "It shows no training of its own, and the policy says to pay it. "
+        "But replay gives zeros and noise no value, which a ruling does not change."
+    )
+    assert pay(signed(1e-12, ZEROS_OR_NOISE, game="or"), 10**15).amounts["z"] == 0
+    with pytest.raises(FedworthError, match="'z' would be paid"):
+        pay(signed(1, ZEROS_OR_NOISE, game="or"), 100)

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 import torch
 from torch.nn.functional import normalize
 
+from fedworth.audit.matching import unit
 from fedworth.audit.sample import Sample
 from fedworth.results import Sign
 from fedworth.updates import History
@@ -14,6 +15,7 @@ from fedworth.updates.rounds import sent_rows
 # Distances are between directions, so scaling a copy does not hide it.
 _SAME = 1e-4
 _NEAR = 0.05  # of the median distance to the other updates
+_BLURRED = 0.8  # noise as long as the update moves a copy about this far
 _WIDTH = 128  # in a crowded round, a random projection to this many numbers keeps distances well enough
 
 
@@ -62,6 +64,20 @@ def _matches(sample: Sample, idle: list[int]) -> dict[int, list[tuple[int, bool]
         near = torch.minimum(_NEAR * distances.nanmedian(1).values, drift / 2).clamp_min(_SAME)
         nearest, places = distances.nan_to_num(2).min(1)
         late = places >= present
-        for place in (nearest < torch.where(late, _SAME, near)).nonzero().flatten().tolist():
+        found = nearest < torch.where(late, _SAME, near)
+        for place in (late & ~found & (nearest < _BLURRED) & sample.is_roomy).nonzero().flatten().tolist():
+            source = int(owners[places[place]])
+            found[place] = _is_blurred_copy(sample, int(index.updates[place]), source, round_)
+        for place in found.nonzero().flatten().tolist():
             matches[int(index.clients[place])].append((int(owners[places[place]]), bool(late[place])))
     return matches
+
+
+def _is_blurred_copy(sample: Sample, row: int, source: int, round_: int) -> bool:
+    """A noisy copy of the source's last update resembles those before and after it only through that one."""
+    rows = [sample.sent[source].get(round_ + shift) for shift in (-1, -2, 0)]
+    if None in rows:
+        return False
+    update, copied, *around = unit(sample[[row, *filter(None, rows)]])
+    through = update @ copied
+    return all(abs(update @ v - through * (copied @ v)) < through * (1 - copied @ v) / 4 for v in around)

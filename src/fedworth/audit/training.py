@@ -148,12 +148,18 @@ def _evidence(
     own = figure(echoes if verdict == "echo" else updates)
     matches = f"{own:.1%} matches what other members found, where noise gives 0%"
     matches += f" and the others typically reach {median(others):.1%}." if others else "."
+    checked = f"its {rounds} rounds" if len(updates) == sent else f"the {len(updates)} rounds checked"
+    stale = [update.size <= 1 for update in updates]
+    if verdict == "unproven" and _mostly(stale, least=1):
+        return (
+            f"sent nothing new in {sum(stale)} of {checked}, only a mix of its own earlier updates and what "
+            f"the server had sent out. Over all its updates, {matches}"
+        )
     if verdict == "unproven":
         return (
             f"sent updates in which no training can be seen. Of what was new in them, {matches} "
             "It may have no data, or strong privacy noise may hide its work."
         )
-    checked = f"its {rounds} rounds" if len(updates) == sent else f"the {len(updates)} rounds checked"
     return (
         f"echoed earlier global steps in {len(echoes)} of {checked}: changes that the server had already "
         f"sent out make up {median(update.echoed for update in echoes):.0%} of each update. "
