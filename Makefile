@@ -22,7 +22,7 @@ test-frameworks:
 	$(PYTHON) -m venv .venv-frameworks
 	$(FRAMEWORKS)/pip install --quiet --constraint constraints.txt ".[dev,flower,nvflare,ray]"
 	cd "$$(mktemp -d)" && "$(FRAMEWORKS)/fedworth" demo
-	$(FRAMEWORKS)/pytest -m "" tests/test_flower.py tests/test_nvflare.py tests/test_deployments.py tests/test_cluster.py
+	$(FRAMEWORKS)/pytest -m "" tests/test_flower*.py tests/test_nvflare.py tests/test_deployments.py tests/test_cluster.py
 
 install: .venv/installed
 

@@ -1,4 +1,4 @@
-"""A real SuperLink with three SuperNodes, NVFlare's real simulator, and the examples as they stand."""
+"""NVFlare's real simulator, and the examples as they stand."""
 
 import copy
 import re
@@ -13,11 +13,10 @@ import torch
 import fedworth
 from fedworth import Run
 from fedworth.aggregation.check import averaged_keys, check_aggregates
-from fedworth.run.servers import FedAdam, FedYogi
+from fedworth.run.servers import FedAdam
 from tests.deployments import EXAMPLES, HERE, run_script
 from tests.federations import mean
 
-flower = pytest.mark.skipif(not find_spec("flwr"), reason="needs Flower")
 nvflare = pytest.mark.skipif(not find_spec("nvflare"), reason="needs NVFlare")
 
 
@@ -42,30 +41,6 @@ def assert_same_values(run, expected, model, test):
     # The order of a sum may move a test row or two across a boundary.
     assert values[0] == pytest.approx(values[1], abs=2 / len(test[1]))
     assert sum(values[0].values()) > 0.5
-
-
-@flower
-@pytest.mark.frameworks
-def test_flower(tmp_path):
-    shutil.copytree(EXAMPLES / "flower", tmp_path / "app")
-    for name in ("client_app.py", "server_app.py"):
-        shutil.copy(HERE / "flower" / name, tmp_path / "app" / "digits_app")
-    output = run_script(HERE / "flower" / "drive.py", folder=tmp_path, path=[EXAMPLES / "flower"])
-    assert (tmp_path / "legacy").exists(), output[-6000:]
-
-    run, task = Run(tmp_path / "run"), runpy.run_path(EXAMPLES / "flower" / "digits_app" / "task.py")
-    for final in (torch.load(tmp_path / "with.pt"), run.latest()):
-        torch.testing.assert_close(final, torch.load(tmp_path / "without.pt"), rtol=0, atol=0)
-    assert len(set(re.findall(r"node (\d+) is 'carol'", output))) == 3  # a new id at each return
-    assert all(round_.authenticated == {"alice"} for round_ in run.rounds)
-    model = task["make_model"]()
-    expected = by_hand(tmp_path / "by-hand", model, task["train"], ["alice", "bob", "carol"])
-    assert_same_values(run, expected, model, task["test_set"]())
-
-    legacy = Run(tmp_path / "legacy")
-    assert (legacy.server, legacy.clients, legacy.incomplete) == (FedYogi(), run.clients, None)
-    assert [round_.authenticated for round_ in legacy.rounds] == [{"alice"}] * 2
-    check_aggregates(legacy, list(model.state_dict()))
 
 
 def simulate(kind, folder):
@@ -110,12 +85,14 @@ def test_nvflare_with_a_server_optimiser(tmp_path):
     "script",
     [
         "pytorch/train.py",
-        pytest.param("flower/deploy.py", marks=[flower, pytest.mark.frameworks]),
         pytest.param("nvflare/job.py", marks=[nvflare, pytest.mark.frameworks]),
     ],
 )
 def test_an_example_ends_in_payouts(tmp_path, script):
-    output = run_script(EXAMPLES / script, folder=tmp_path)
+    assert_pays_for_good_labels(run_script(EXAMPLES / script, folder=tmp_path))
+
+
+def assert_pays_for_good_labels(output):
     paid = [Decimal(amount) for amount in re.findall(r"paid ([0-9.]+)", output)]
     assert sum(paid) == 10_000, output[-6000:]
     assert paid[2] < paid[1]  # as many rows, but half of the labels are guesses

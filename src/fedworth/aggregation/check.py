@@ -1,5 +1,6 @@
 """Checking that the server really followed the recorded rule."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
@@ -21,8 +22,8 @@ _PASS = 2**24  # numbers whose server state is held at once
 def check_aggregates(run: Run, keys: Sequence[str]) -> None:
     """Refuse the run unless, at `keys`, every aggregate is what `run.server` gives, up to rounding.
 
-    What cannot be checked passes: the rule `other`, a round without the clients' models, and the
-    steps after such a round of a rule with a state, until its server restarts.
+    What cannot be checked passes: the rule `other`, a round without the clients' models or under
+    another rule, and the steps after such a round of a rule with a state, until its server restarts.
     """
     unchecked = set(unchecked_rounds(run))
     if len(unchecked) == len(run.rounds):
@@ -30,10 +31,10 @@ def check_aggregates(run: Run, keys: Sequence[str]) -> None:
     most_clients = max((len(round_.weights) for round_ in run.rounds), default=0)
     with progress.task("Checking aggregates", len(run.rounds) * len(keys)) as advance:
         for group in _passes(run, keys):
-            servers = {key: _Server(run.server, most_clients) for key in group}
+            checker = RuleChecker(run.server, most_clients)
             for step in run.steps(group):
-                if step.round.number not in unchecked and not servers[step.key].follows(step):
-                    raise _refusal(step, run.server)
+                if step.round.number not in unchecked:
+                    checker.check(step)
                 advance(1)
 
 
@@ -44,7 +45,7 @@ def unchecked_rounds(run: Run) -> list[int]:
     numbers, state_unknown = [], False
     for round_ in run.rounds:
         state_unknown &= not round_.fresh_server
-        if not round_.has_models or (state_unknown and round_.weights):
+        if not round_.has_models or round_.other_rule or (state_unknown and round_.weights):
             numbers.append(round_.number)
             state_unknown = run.server.has_memory
     return numbers
@@ -56,11 +57,23 @@ def averaged_keys(run: Run) -> list[str]:
     Servers treat counters and BatchNorm statistics in many ways, and no value depends on how.
     """
     initial = run.initial()
-    return [
-        key
-        for key in run.changed_keys()
-        if initial[key].is_floating_point() and not key.endswith(("running_mean", "running_var"))
-    ]
+    return [key for key in run.changed_keys() if is_averaged(key, initial[key])]
+
+
+def is_averaged(key: str, tensor: Tensor) -> bool:
+    return tensor.is_floating_point() and not key.endswith(("running_mean", "running_var"))
+
+
+class RuleChecker:
+    """Checks the steps of a run one by one, as they happen."""
+
+    def __init__(self, rule: ServerRule, most_clients: int) -> None:
+        self._rule = rule
+        self._servers: dict[str, _Server] = defaultdict(lambda: _Server(rule, most_clients))
+
+    def check(self, step: Step) -> None:
+        if not self._servers[step.key].follows(step):
+            raise _refusal(step, self._rule)
 
 
 class _Server:

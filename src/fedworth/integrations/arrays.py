@@ -1,7 +1,7 @@
 """Models that come from other people's code, with or without names."""
 
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from typing import Any
 
 from torch import Tensor, nn
@@ -65,7 +65,7 @@ def masks(initial: State) -> set[str]:
     return {key for key, tensor in initial.items() if not is_finite(tensor) and not tensor.isnan().any()}
 
 
-def without(state: State, keys: set[str]) -> State:
+def without(state: State, keys: Container[str]) -> State:
     return {key: tensor for key, tensor in state.items() if key not in keys}
 
 

@@ -40,7 +40,7 @@ class RunHeader(Header):
 
 
 class RoundHeader(Header):
-    SINCE_VERSION_2: ClassVar[tuple[str, ...]] = ("has_models",)
+    SINCE_VERSION_2: ClassVar[tuple[str, ...]] = ("has_models", "other_rule")
 
     weights: list[tuple[Client, Annotated[float, Field(ge=0)]]]  # in the order of the file's slots
     authenticated: list[Client] | None = None
@@ -48,6 +48,7 @@ class RoundHeader(Header):
     skipped: int = 0
     computed: bool = False
     has_models: bool = True
+    other_rule: bool = False
 
 
 class SoloHeader(Header):

@@ -31,6 +31,7 @@ class Round:
     skipped: int = 0
     computed: bool = False  # the aggregate was worked out afterwards, so it proves nothing
     has_models: bool = True  # False if only the aggregate is known, as under secure aggregation
+    other_rule: bool = False  # the server did not follow the run's rule in this round
 
 
 @dataclass(frozen=True)
@@ -85,12 +86,18 @@ class Run:
         """A clause that says why coalitions' models cannot be rebuilt from the updates. None if they can."""
         if isinstance(self.server, Other):
             return "its server follows no known rule"
+        if departed := [round_.number for round_ in self.rounds if round_.other_rule]:
+            return f"its server follows no known rule in round {departed[0]}"
         hidden = (round_.number for round_ in self.rounds if not round_.has_models)
         return next((f"round {number} lacks the clients' models" for number in hidden), None)
 
     def solo_checkpoints(self, client: Client) -> tuple[Solo, ...]:
         """The checkpoints that `solo_model` is made from: one or two, or none without a solo run."""
         return around(self.solos.get(client, ()), len(self._weights.get(client, ())))
+
+    def solo_checkpoint(self, client: Client, rounds: int) -> State:
+        """The whole model that is stored for a client after `rounds` alone."""
+        return self.initial() | dict(TensorFile(self.path / manifest.solo_file(client, rounds)))
 
     def solo_model(self, client: Client) -> State:
         """What a client made alone in as many rounds as it took part in.
@@ -110,8 +117,7 @@ class Run:
             )
         initial, rounds = self.initial(), len(self._weights.get(client, ()))
         states = {0: initial} | {
-            solo.rounds: initial | dict(TensorFile(self.path / manifest.solo_file(client, solo.rounds)))
-            for solo in self.solo_checkpoints(client)
+            solo.rounds: self.solo_checkpoint(client, solo.rounds) for solo in self.solo_checkpoints(client)
         }
         *earlier, last = states
         if last <= rounds:
@@ -196,6 +202,7 @@ class Run:
             header.skipped,
             header.computed,
             header.has_models,
+            header.other_rule,
         )
 
     def _solos(self) -> dict[Client, tuple[Solo, ...]]:

@@ -96,6 +96,7 @@ class Recorder:
         fresh_server: bool = False,
         skipped: int = 0,
         computed: bool = False,
+        other_rule: bool = False,
     ) -> None:
         """Store one round. Once this returns the round is on the disk; if it raises, nothing changed.
 
@@ -106,7 +107,8 @@ class Recorder:
         `authenticated` lists the clients who proved their identity. `fresh_server` says that the
         server lost its momentum just before this round, as in a restart. `skipped` is how many
         earlier rounds FedAdam's bias correction counts although they took no step. `computed` says
-        that `aggregate` is not the server's own, but was worked out from `models`.
+        that `aggregate` is not the server's own, but was worked out from `models`. `other_rule` says
+        that the server departed from the run's rule, so that the run is valued from its solo runs.
         """
         self._check_open()
         if self._failed:
@@ -122,6 +124,7 @@ class Recorder:
             skipped=skipped,
             computed=computed,
             has_models=models is not None or not counted,
+            other_rule=other_rule,
         )
         states = {}
         if models is not None:
