@@ -102,7 +102,7 @@ def test_sites_score_shuffled_batches_and_only_with_consent(tmp_path):
     expected = fedworth.value(tmp_path, evaluate=lambda weights: 2 * weights["w"].item())
     result = value_by_asking(tmp_path, ask, metric="eval_loss", share_models=True)
     assert result.values == pytest.approx(expected.values)
-    assert (result.metric, max(map(len, batches)) > 2) == ("eval_loss", True)
+    assert (result.metric, max(map(len, batches)) > 2) == ("eval-loss", True)
     for _ in range(30):
         value_by_asking(tmp_path, ask, metric="loss", share_models=True)
     assert {(0, 3), (3, 0)} <= set(batches)
