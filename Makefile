@@ -1,6 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
-# Flower holds other libraries back, so the frameworks get an environment of their own.
+# Flower and lifelines hold other libraries back, so they get an environment of their own.
 FRAMEWORKS := $(CURDIR)/.venv-frameworks/bin
 
 .PHONY: demo test lint test-frameworks install
@@ -20,9 +20,10 @@ lint: install
 # Against a built wheel, which must also run outside the checkout.
 test-frameworks:
 	$(PYTHON) -m venv .venv-frameworks
-	$(FRAMEWORKS)/pip install --quiet --constraint constraints.txt ".[dev,flower,nvflare,ray]"
+	$(FRAMEWORKS)/pip install --quiet --constraint constraints.txt ".[dev,flower,nvflare,ray]" lifelines
 	cd "$$(mktemp -d)" && "$(FRAMEWORKS)/fedworth" demo
-	$(FRAMEWORKS)/pytest -m "" tests/test_flower*.py tests/test_nvflare.py tests/test_deployments.py tests/test_cluster.py
+	$(FRAMEWORKS)/pytest -m "" tests/test_output_shapes.py::test_the_c_index_is_that_of_lifelines \
+		tests/test_flower*.py tests/test_nvflare.py tests/test_deployments.py tests/test_cluster.py
 
 install: .venv/installed
 

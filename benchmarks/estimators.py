@@ -9,9 +9,9 @@ import shapiq
 from common import arguments
 
 import fedworth
-from fedworth.games import GAMES
-from fedworth.scoring.metrics import find_metric
+from fedworth.scoring.setup import ScoringInputs
 from fedworth.simulation import Data, Training, federate, load_data
+from fedworth.valuation import make_game
 
 PEERS = [
     "SVARM",
@@ -31,7 +31,7 @@ def recorded(data, split, n, folder):
     federation = federate(
         data, split, n, training=Training(rounds=6, epochs=2, batch=32, rate=0.1), rows=200 * n, seed=n
     )
-    return federation, federation.record(Path(tempfile.mkdtemp(dir=folder)))
+    return federation, federation.record(Path(tempfile.mkdtemp(dir=folder)), solo=False)
 
 
 def values(result):
@@ -66,7 +66,7 @@ def error(data, folder):
         ratios, winners = {budget: [] for budget in budgets}, set()
         for split in SPLITS:
             federation, run = recorded(data, split, n, folder)
-            game = GAMES["replay"](run, federation.model, federation.test, find_metric("accuracy"), 0, "cpu")
+            game = make_game(run, ScoringInputs(federation.model, federation.test, device="cpu"))
             utility = tabulated(game, n) if n <= 16 else game
             # Past exact values, the truth is a peer's own unbiased estimate from a far larger sample.
             truth = (
@@ -111,11 +111,10 @@ def coverage(data, folder):
                 rows = rng.integers(len(data.test[1]), size=500)
                 test = data.test[0][rows], data.test[1][rows]
                 result = fedworth.value(run, test=test, estimator=estimator, budget=budget, seed=seed)
-                for kind, exact, intervals in [
-                    ("values", truth.values, result.intervals),
-                    ("shares", truth.shares, result.share_intervals),
-                ]:
-                    held[kind] += [low <= exact[client] <= high for client, (low, high) in intervals.items()]
+                for exact, found in zip(truth.members, result.members, strict=True):
+                    for kind, due, own in [("values", exact, found), ("shares", exact.share, found.share)]:
+                        # The method's margin is left out: both sides play the same game.
+                        held[kind].append(abs(own.value - due.value) <= np.hypot(own.sampling, own.test_set))
         cells = "  ".join(f"{kind} {np.mean(found):.1%}" for kind, found in held.items())
         print(f"  {n:3} clients, {estimator}, budget {budget}: {cells}", flush=True)
 

@@ -35,7 +35,7 @@ def resnet(source, folder, device):
     data = Data(data.train, tuple(part[:300] for part in data.test))
     training = Training(rounds=20, epochs=1, batch=32, rate=0.02)
     run = federate(data, "heavy-noise", 10, resnet18, training, rows=1600, device=device).record(
-        folder / "resnet"
+        folder / "resnet", solo=False
     )
     (progress, evaluations, values), peak = in_fresh_process(value_resnet, run.path, device)
     print(

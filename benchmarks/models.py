@@ -2,6 +2,7 @@
 
 import itertools
 
+import torch
 from torch import nn
 
 
@@ -47,3 +48,52 @@ class _Residual(nn.Module):
 
     def forward(self, images):
         return (self.path(images) + self.skip(images)).relu()
+
+
+class Adapted(nn.Module):
+    """A perceptron for 14×14 images, trained here and frozen, with a low-rank adapter and a new head."""
+
+    def __init__(self, images, labels):
+        super().__init__()
+        base = layers(196, 64, 10)
+        optimizer = torch.optim.Adam(base.parameters(), 0.01)
+        for _ in range(50):
+            optimizer.zero_grad()
+            nn.functional.cross_entropy(base(images), labels).backward()
+            optimizer.step()
+        self.base, self.head = base[1].requires_grad_(False), nn.Linear(64, 10)
+        self.down, self.up = nn.Linear(196, 4, bias=False), nn.Linear(4, 64, bias=False)
+        nn.init.zeros_(self.up.weight)
+
+    def forward(self, images):
+        pixels = images.flatten(1)
+        return self.head(nn.functional.gelu(self.base(pixels) + self.up(self.down(pixels))))
+
+
+class UNet(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.top, self.bottom, self.up = (
+            nn.Sequential(nn.Conv2d(inputs, outputs, 3, stride, 1), nn.GroupNorm(2, outputs), nn.ReLU())
+            for inputs, outputs, stride in [(1, 6, 1), (6, 12, 2), (18, 6, 1)]
+        )
+        self.head = nn.Conv2d(6, 1, 1)
+
+    def forward(self, images):
+        top = self.top(images)
+        below = nn.functional.interpolate(self.bottom(top), scale_factor=2)
+        return self.head(self.up(torch.cat([top, below], 1)))
+
+
+class Letters(nn.Module):
+    """A causal transformer of one layer over ASCII."""
+
+    def __init__(self, length, width=32):
+        super().__init__()
+        self.letters, self.places = nn.Embedding(128, width), nn.Parameter(0.3 * torch.randn(length, width))
+        self.layer = nn.TransformerEncoderLayer(width, 2, 2 * width, dropout=0, batch_first=True)
+        self.head = nn.Linear(width, 128)
+
+    def forward(self, letters):
+        earlier = nn.Transformer.generate_square_subsequent_mask(letters.shape[1], letters.device)
+        return self.head(self.layer(self.letters(letters) + self.places, earlier, is_causal=True))

@@ -8,15 +8,15 @@ import numpy as np
 from common import arguments, in_fresh_process
 
 import fedworth
-from fedworth.games import Replay
-from fedworth.scoring.metrics import find_metric
+from fedworth.scoring.setup import ScoringInputs
 from fedworth.simulation import Training, federate, load_data
+from fedworth.valuation import make_game
 
 
 def recorded(data, folder, clients, rounds, turnout):
     training = Training(rounds=rounds, epochs=1, batch=32, rate=0.05, turnout=turnout)
     federation = federate(data, "dirichlet-0.5", clients, training=training, rows=min(200 * clients, 54_000))
-    return federation, federation.record(Path(tempfile.mkdtemp(dir=folder)))
+    return federation, federation.record(Path(tempfile.mkdtemp(dir=folder)), solo=False)
 
 
 def valued(path, budget, device):
@@ -42,7 +42,7 @@ def growth(data, folder, device):
         rng = np.random.default_rng(0)
         start = time.process_time()
         test = tuple(part[:rows] for part in data.test)
-        game = Replay(fedworth.Run(run.path), federation.model, test, find_metric("accuracy"), 0, device)
+        game = make_game(fedworth.Run(run.path), ScoringInputs(federation.model, test, device=device))
         game(rng.random((500, clients)) < rng.random((500, 1)))
         return time.process_time() - start
 

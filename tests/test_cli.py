@@ -11,7 +11,7 @@ from tests import federations
 OWN = ["--model", "tests.federations:perceptron", "--test", "tests.test_cli:held_out"]
 
 
-def in_memory_out():
+def held_out():
     print("loading")
     return federations.TEST
 

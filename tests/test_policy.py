@@ -30,7 +30,7 @@ def hit_rate(outputs, labels):
 
 
 def test_a_policy_knows_every_game_estimator_and_metric():
-    assert set(CHOICES["game"].split()) == set(GAMES)
+    assert set(CHOICES["game"].split()) == {"auto", *GAMES}
     assert set(CHOICES["estimator"].split()) == {"auto", *ESTIMATORS}
     assert set(CHOICES["metric"].split()) == set(METRICS)
 

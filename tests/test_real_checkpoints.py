@@ -16,7 +16,7 @@ from tests.federations import CLASSES, FEATURES, TEST, Trained, blobs, perceptro
 NEEDS_CUDA = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
 
 
-@pytest.fixture(params=list(GAMES))
+@pytest.fixture(params=[name for name in GAMES if name != "blend"])
 def game(request):
     return request.param
 

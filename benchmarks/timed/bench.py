@@ -29,8 +29,8 @@ class Bench:
         training = Training(epochs=1, rate=0.05)
         return federate(self.mnist, "dirichlet-0.5", 10, model, training, device=self.device)
 
-    def recorded(self, federation):
-        return federation.record(Path(tempfile.mkdtemp(dir=self.folder))).path
+    def recorded(self, federation, solo=False):
+        return federation.record(Path(tempfile.mkdtemp(dir=self.folder)), solo=solo).path
 
     @torch.no_grad()
     def plain_seconds(self, model, test, batch=None, models=20):

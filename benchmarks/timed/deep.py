@@ -8,9 +8,9 @@ from models import resnet18
 
 import fedworth
 from fedworth.estimators import Tmc
-from fedworth.games import Replay
-from fedworth.scoring.metrics import find_metric
+from fedworth.scoring.setup import ScoringInputs
 from fedworth.simulation import Training, federate
+from fedworth.valuation import make_game
 from timed.bench import times
 from timed.valuing import LEAD
 
@@ -35,7 +35,7 @@ def _rows(bench, name, model, **settings):
 
     # Errors come from a smaller test set, on which the many coalitions that they need are affordable.
     few = tuple(part[:200] for part in test)
-    game = Replay(fedworth.Run(path), federation.model, few, find_metric("accuracy"), 0, bench.device)
+    game = make_game(fedworth.Run(path), ScoringInputs(federation.model, few, device=bench.device))
     nobody, everyone = game(np.array([[False] * 20, [True] * 20]))
     yield name, "Accuracy before and after training", "", f"{nobody:.2f}, {everyone:.2f}"
     truth = _values(game, 5 * BUDGET, seed=99)

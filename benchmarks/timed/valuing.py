@@ -13,7 +13,7 @@ from fedworth.scoring.metrics import METRICS
 from fedworth.simulation import Federation, Training, federate
 
 LEAD = "Times quicker than the plain loop"
-REGRESSION = ("r2", "squared-error")
+REGRESSION = ("r2", "squared-error", "absolute-error")
 
 
 def shapes(bench):
@@ -33,7 +33,7 @@ def shapes(bench):
     path = bench.recorded(bench.large())
     yield "`replay`", "Peak memory", "", f"{in_fresh_process(_shares, path, bench.device)[1]:.1f} GB"
     quick = _shares(path, bench.device)
-    with patch("fedworth.scoring.perceptron.SMALL_JOB", float("inf")):
+    with patch("fedworth.scoring.perceptron.scorer.SMALL_JOB", float("inf")):
         moved = max(abs(share - quick[client]) for client, share in _shares(path, bench.device).items())
     yield "The cut-off basis", "The most that a share moves", "", f"{moved:.5f}"
 
@@ -51,13 +51,16 @@ def options(bench):
     for option, names in [
         ("game", ["mr", "gtg"]),
         ("estimator", ESTIMATORS.keys() - {"exact"}),
-        ("metric", METRICS.keys() - {"accuracy"}),
+        ("metric", METRICS.keys() - {"accuracy", "dice", "iou", "c-index"}),
     ]:
         for name in sorted(names):
             chosen = regressions if name in REGRESSION else cases
             yield f"The {option} `{name}`", LEAD, *(bench.lead(*case, **{option: name}) for case in chosen)
-    with patch("fedworth.scoring.choice.trace_perceptron", lambda *_: None):
-        yield "The general evaluator", LEAD, *(bench.lead(*case, turns=1) for case in cases)
+    solos = [(federation, bench.recorded(federation, solo=True)) for federation in classifiers]
+    for game in ("replay", "blend"):
+        yield f"`{game}` with solo runs", LEAD, *(bench.lead(*case, game=game) for case in solos)
+    with patch("fedworth.scoring.perceptron.scorer.trace_perceptron", lambda *_: None):
+        yield "The general scorer", LEAD, *(bench.lead(*case, turns=1) for case in cases)
     crowd = federate(
         bench.mnist, "dirichlet-0.5", 30, training=Training(epochs=1, rate=0.1), device=bench.device
     )

@@ -46,6 +46,13 @@ def train(model, inputs, labels):
 
 
 with fedworth.Recorder(run, initial=model.state_dict()) as recorder:
+    # Each client first trains alone, from the same model and for as many rounds.
+    for client in data:
+        alone = copy.deepcopy(model)
+        for _ in range(8):
+            train(alone, *data[client])
+        recorder.add_solo(client, alone.state_dict(), rounds=8)
+
     for _ in range(8):
         models = {client: train(copy.deepcopy(model), *data[client]) for client in data}
         aggregate = {
@@ -57,4 +64,4 @@ with fedworth.Recorder(run, initial=model.state_dict()) as recorder:
 
 result = fedworth.value(run, model, test)
 for client, amount in fedworth.pay(result, "10000.00").amounts.items():
-    print(f"{client}: value {result.values[client]:.3f}, paid {amount}")
+    print(f"{client}: alone {result.alone[client]:.3f}, value {result.values[client]:.3f}, paid {amount}")

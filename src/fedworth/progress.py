@@ -12,7 +12,14 @@ _bars: ContextVar[Progress | None] = ContextVar("bars", default=None)
 
 @contextmanager
 def show_progress() -> Iterator[None]:
-    """Show a bar and the time left for each long step inside the `with` block."""
+    """Show a bar and the time left for each long step inside the `with` block.
+
+    Example:
+        >>> import fedworth
+        >>> with fedworth.show_progress():
+        ...     fedworth.shapley(lambda coalitions: coalitions.sum(axis=1), n=2).values
+        {0: 1.0, 1: 1.0}
+    """
     console = Console(stderr=True)
     bars = Progress(
         TextColumn("{task.description}", markup=False),

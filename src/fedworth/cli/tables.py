@@ -1,12 +1,15 @@
 """Results and payouts as people and programs read them."""
 
+from collections.abc import Callable
 from typing import Any
 
 from fedworth.cli.output import print_table, say
 from fedworth.payouts import Payout
 from fedworth.report import words
 from fedworth.results import Result
-from fedworth.results.parts import figure_format
+from fedworth.results.parts import Member, figure_format
+
+_SCORERS = {"general": "the module", "perceptron": "the perceptron scorer"}
 
 
 def show_result(result: Result) -> None:
@@ -15,27 +18,50 @@ def show_result(result: Result) -> None:
     say(
         words.progress(result),
         f"Game {result.game}, estimator {result.estimator}: {result.evaluations:,} coalitions{permutations}, "
-        f"{result.evaluator} evaluator on {result.device}.",
+        f"scored by {_SCORERS.get(str(result.evaluator), result.evaluator)}"
+        + f" on {result.device}" * (result.evaluator in ("general", "perceptron"))
+        + ".",
     )
     sampled, figure = any(member.sampling for member in result.members), figure_format(result.members)
+    alone = bool(result.alone)
     width = max(len(figure(member.interval[1])) for member in result.members)
     print_table(
-        ["Client", "Value", "95% interval", *["± sampling", "± test set"] * sampled, "Share"],
+        [
+            "Client",
+            "Value",
+            "95% interval",
+            *["± sampling"] * sampled,
+            "Share",
+            *["Alone", "Gained by joining"] * alone,
+        ],
         (
             [
                 member.client,
                 figure(member.value),
                 " to ".join(figure(end).rjust(width) for end in member.interval),
-                *[figure(member.sampling), figure(member.test_set)] * sampled,
+                *[figure(member.sampling)] * sampled,
                 f"{member.share.value:z.1%}" if member.share else "none",
+                *(_alone(result, member, figure) if alone else []),
             ]
             for member in result.members
         ),
     )
+    if sites := list(result.members[0].by_site):
+        say("Each value, split by the site whose test data shows it:")
+        print_table(
+            ["Client", *sites], ([m.client, *map(figure, m.by_site.values())] for m in result.members)
+        )
     if result.pot_noise:
         say(f"Sampling noise moves at most {result.pot_noise:.2%} of a pot, 19 times in 20.")
     say(*result.notes, *filter(None, [words.why_no_shares(result)]))
     show_signs(result)
+
+
+def _alone(result: Result, member: Member, figure: Callable[[float], str]) -> list[str]:
+    if member.alone is None:
+        return ["no solo run", ""]
+    score = member.alone if result.higher_is_better else -member.alone
+    return ["about " * member.alone_is_estimate + figure(score), figure(result.everyone - member.alone)]
 
 
 def show_signs(result: Result) -> None:
@@ -54,6 +80,8 @@ def result_document(result: Result) -> dict[str, Any]:
         "intervals": result.intervals,
         "shares": None if refusal else result.shares,
         "share_intervals": None if refusal else result.share_intervals,
+        "alone": result.alone,
+        "gained": result.gained,
         "no_shares_because": refusal,
         "policy_warning": result.policy_warning,
         "result_sha256": result.sha256,

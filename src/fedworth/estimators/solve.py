@@ -37,10 +37,22 @@ def shapley(
 ) -> Result:
     """The Shapley values of any cooperative game.
 
-    `utility` maps a bool array [coalitions, n] to floats [coalitions], and its clients are 0..n-1.
-    A `Game` knows its own clients. `budget` is the most distinct coalitions to use, and
-    `precision` the most of a pot that sampling noise may move. `cluster` is the address of a Ray
-    cluster to score on, or True for the current one.
+    Args:
+        utility: A `Game`, or a function from a bool array [coalitions, n] to floats [coalitions].
+        n: The number of a function's clients, which are named 0 to n − 1.
+        estimator: Which coalitions are scored.
+        budget: The most distinct coalitions to use.
+        seed: Fixes the sample of coalitions.
+        precision: The most of a pot that sampling noise may move.
+        cluster: The address of a Ray cluster to score on, or True for the current one.
+
+    Returns:
+        The values, their intervals and how they were made.
+
+    Example:
+        >>> gloves = shapley(lambda s: s[:, 0] & s[:, 1:].any(axis=1), n=3)
+        >>> [round(value, 3) for value in gloves.values.values()]
+        [0.667, 0.167, 0.167]
     """
     if not isinstance(utility, Game):
         if not callable(utility):

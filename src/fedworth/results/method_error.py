@@ -32,9 +32,9 @@ def with_method_margins(result: Result) -> Result:
             _PUBLISHED.format(result.game),
         )
     elif result.alone and result.everyone > result.nobody:
-        margins = [0.04 + 0.6 * _part_predicted(result)] * count
+        margins = [(0.1 + 0.4 * _part_predicted(result)) * (1.25 if result.game == "blend" else 1)] * count
     else:
-        margins = [0.35 + 0.5 * spread + 0.3 * abs(share - 1) for share in shares]
+        margins = [0.45 + 0.5 * spread + 0.25 * abs(share - 1) for share in shares]
         note = None if result.alone else _WITHOUT_SOLOS
 
     weighted = {entry.member for entry in result.attendance if entry.counted} or result.values.keys()

@@ -14,6 +14,7 @@ from fedworth.errors import FedworthError
 from fedworth.results import Provenance
 from fedworth.run.states import State
 from fedworth.scoring.constants import constant_outputs
+from fedworth.scoring.ensemble import Ensemble
 from fedworth.scoring.layout import Targets
 from fedworth.scoring.metrics import MetricSpec
 from fedworth.scoring.model import Model
@@ -22,7 +23,6 @@ from fedworth.updates import ModelBatch
 
 STACKED_NUMBERS = 2**27  # of the models held at once
 _STATE_NUMBERS = 2**25
-_MIXED_NUMBERS = 2**20  # of the ensembles' outputs, at once
 
 
 class Block(NamedTuple):
@@ -115,40 +115,12 @@ class OutputScorer:
         )
 
     def ensemble(self, models: Sequence[Callable[[], State]]) -> Callable[[Tensor], Tensor]:
-        """A function from weights [ensembles, models] to the scores of those means of the models' outputs.
-
-        Classifiers' probabilities are mixed. Each model runs only once, if all their outputs fit in memory.
-        """
-        task, numbers = self.task, range(len(self.test.batches))
-
-        def run(batches: Sequence[int]) -> list[Tensor]:
-            found = []
-            with progress.task(f"Running {len(models):,} models", len(models)) as advance:
-                for state in models:
-                    self.model.load(state())
-                    with self.model.fixed_randomness():
-                        found.append([task.layout.by_item(self._outputs(n)[None])[0] for n in batches])
-                    advance(1)
-            stacks = map(torch.stack, zip(*found, strict=True))
-            return [task.chances(stack, 2) if task.layout.classifier else stack for stack in stacks]
-
-        fits = len(models) * sum(shape.numel() for shape in task.shapes) <= STACKED_NUMBERS
-        kept = run(numbers) if fits else None
+        """A function from weights [ensembles, models] to the scores of those means of the models' outputs."""
+        ensemble = Ensemble(self.model, self.task, models)
 
         def blocks(weights: Tensor) -> Iterator[Block]:
-            for number in numbers:
-                stack = kept[number] if kept else run([number])[0]
-                flat = stack.flatten(1)
-                broken = ~flat.sum(1).isfinite()
-                flat = flat.nan_to_num(0, 0, 0) if broken.any() else flat
-                size = max(1, _MIXED_NUMBERS // max(1, flat.shape[1]))
-                for start in range(0, len(weights), size):
-                    part = weights[start : start + size].to(flat)
-                    mixed = (part @ flat).view(len(part), *stack.shape[1:])
-                    mixed[part[:, broken].any(1)] = torch.nan
-                    mixed = task.from_chances(mixed, 2) if task.layout.classifier else mixed
-                    outputs = task.layout.from_items(mixed, task.shapes[number])
-                    yield from self._batch_blocks(slice(start, start + size), number, outputs)
+            for part in ensemble.outputs(weights, self.metric.needs_only_guesses):
+                yield from self._batch_blocks(*part)
 
         return lambda weights: self._in_groups(
             len(weights), len(weights), lambda group: blocks(weights[group])

@@ -30,9 +30,22 @@ def federate(
 ) -> Federation:
     """Deal a classification data set out to the clients `client-1`, `client-2`, ...
 
-    `data` is `mnist`, `digits`, a folder of IDX files, or your own (train, test). `model` is a
-    built-in name, a module, or a function that makes one, which is called under the seed.
-    `rows` keeps a random part of the training set.
+    Args:
+        data: `mnist`, `digits`, a folder of IDX files, or your own (train, test).
+        split: How the rows are dealt. docs/simulation.md lists the splits.
+        clients: How many.
+        model: A built-in name, a module, or a function that makes one, which is called under the seed.
+        training: By default the paper's settings.
+        rows: Keep only this many training rows, at random.
+        seed: Fixes everything random.
+        device: Where to train.
+
+    Returns:
+        A federation that can be recorded or retrained.
+
+    Example:
+        >>> federate("digits", "size-skew", clients=2, rows=400).sizes.tolist()
+        [100, 300]
     """
     how = find_split(split)
     clients, seed = (

@@ -10,6 +10,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
 from fedworth.studies.paper import POOLED, ROUNDS, TRUTH
+from fedworth.studies.referee import WITHOUT_SOLOS
 
 _COLOURS = {
     TRUTH: "#000000",
@@ -22,6 +23,8 @@ _COLOURS = {
     "Adjusted OR-TMC": "#cc79a7",
     "gtg-shapley": "#cc79a7",
     "replay": "#0072b2",
+    "blend": "#009e73",
+    WITHOUT_SOLOS: "#9ccbe8",
     "equal": "#bbbbbb",
     "by size": "#777777",
 }
