@@ -1,10 +1,10 @@
-"""Replay against retraining beyond `fedworth reproduce`: other server rules, optimisers, models and tasks."""
+"""Replay against retraining beyond `fedworth reproduce`: other server rules, optimisers and class counts."""
 
 from functools import partial
 
 import pandas as pd
 from common import arguments
-from models import layers, plain_cnn
+from models import layers
 
 from fedworth.simulation import Data, Training, federate, load_data
 from fedworth.studies.referee import compare
@@ -19,20 +19,7 @@ CASES = {
         "80 small rounds": {"training": usual(rounds=80, rate=0.01)},
         "Adam on the clients": {"training": usual(rate=0.004, optimizer="adam")},
     },
-    "models": {
-        "linear": {"model": partial(layers, 196, 10)},
-        "cnn with momentum": {
-            "model": "cnn",
-            "rows": 1500,
-            "training": usual(rounds=6, batch=32, rate=0.02, momentum=0.9),
-        },
-        "cnn": {"model": "cnn", "rows": 3000, "training": usual(batch=32)},
-        "cnn without BatchNorm": {
-            "model": plain_cnn,
-            "rows": 3000,
-            "training": usual(batch=32, rate=0.02, momentum=0.9),
-        },
-    },
+    "models": {"linear": {"model": partial(layers, 196, 10)}},
     "classes": {f"{count} classes": {"classes": count} for count in (4, 2)},
 }
 

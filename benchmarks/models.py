@@ -11,12 +11,6 @@ def layers(*widths):
     return nn.Sequential(nn.Flatten(), *parts[:-1])
 
 
-def plain_cnn():
-    """For 14×14 images."""
-    blocks = [(nn.Conv2d(*size, 3, padding=1), nn.ReLU(), nn.MaxPool2d(2)) for size in [(1, 8), (8, 16)]]
-    return nn.Sequential(*itertools.chain(*blocks), nn.Flatten(), nn.Linear(144, 10))
-
-
 def resnet18():
     """He et al. (2016), for one channel and ten classes."""
     widths = itertools.pairwise([64, 64, 64, 128, 128, 256, 256, 512, 512])
