@@ -8,6 +8,7 @@ if TYPE_CHECKING:
     from fedworth.estimators import Game, shapley
     from fedworth.payouts import Payout, pay
     from fedworth.policy import Policy
+    from fedworth.predictions.valuing import value_predictions
     from fedworth.progress import show_progress
     from fedworth.results import Result
     from fedworth.run import Recorder, Run
@@ -26,6 +27,7 @@ __all__ = [
     "shapley",
     "show_progress",
     "value",
+    "value_predictions",
     "verify",
 ]
 
@@ -42,6 +44,7 @@ _MODULES = {
     "shapley": "estimators",
     "show_progress": "progress",
     "value": "valuation",
+    "value_predictions": "predictions.valuing",
     "verify": "verification",
 }
 

@@ -20,6 +20,7 @@ from fedworth.errors import FedworthError, choose
 from fedworth.estimators import Estimator, Game, GameSpec, Plan
 from fedworth.files import PathLike
 from fedworth.games import RecordedGame, find_game
+from fedworth.games.predictions import PredictionsBlend
 from fedworth.games.roster import Rostered, payees
 from fedworth.names import agreed_names
 from fedworth.policy import Policy, PolicyChoice, as_policy
@@ -202,7 +203,9 @@ def attendance(run: Run, members: dict[Client, Client]) -> tuple[Attendance, ...
 
 
 @full_precision()
-def with_scores_alone(result: Result, game: RecordedGame, members: dict[Client, Client]) -> Result:
+def with_scores_alone(
+    result: Result, game: RecordedGame | PredictionsBlend, members: dict[Client, Client]
+) -> Result:
     """A payee of several ids never trained as one, so it takes their coalition's predicted score."""
     if not game.solos:
         return result

@@ -8,6 +8,7 @@ import typer
 
 import fedworth
 from fedworth.cli import crowd, demo, inspect, pay, policy, record, report, reproduce, simulate, value, verify
+from fedworth.cli.value_predictions import value_predictions
 from fedworth.errors import FedworthError
 from fedworth.text import legible
 
@@ -25,6 +26,7 @@ for command in (
     record.record,
     inspect.inspect,
     value.value,
+    value_predictions,
     pay.pay,
     policy.policy,
     report.report,

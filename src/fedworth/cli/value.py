@@ -24,6 +24,16 @@ Test = Annotated[
     str | None, Option(help="A data file, or a factory of (inputs, labels), a Dataset or a DataLoader.")
 ]
 Label = Annotated[str | None, Option(help="The column or array of labels in the test set's file.")]
+PolicyFile = Annotated[Path | None, Option(help="The agreed policy, a TOML file.")]
+EstimatorName = Annotated[
+    str | None, Option(help="auto, exact, surrogate, tmc, adjusted-tmc, group-testing or leave-one-out.")
+]
+Metric = Annotated[str | None, Option(help=f"{_METRICS}  [default: accuracy]")]
+Budget = Annotated[int | None, Option(help="The most coalitions to use.")]
+Precision = Annotated[float | None, Option(help="The most of a pot that sampling may move.  [default: 0.01]")]
+ValuationSeed = Annotated[int | None, Option(help="Fixes everything random.  [default: 0]")]
+Cluster = Annotated[str | None, Option(help="The address of a Ray cluster to score on, or auto.")]
+Out = Annotated[Path | None, Option(help="Save the result in this JSON file, for `pay`.")]
 
 
 def value(
@@ -35,26 +45,22 @@ def value(
     columns: Columns = None,
     classes: Classes = None,
     evaluate: Evaluate = None,
-    policy: Annotated[Path | None, Option(help="The agreed policy, a TOML file.")] = None,
+    policy: PolicyFile = None,
     game: Annotated[str | None, Option(help="auto, replay, blend, or, mr or gtg.  [default: auto]")] = None,
-    estimator: Annotated[
-        str | None, Option(help="auto, exact, surrogate, tmc, adjusted-tmc, group-testing or leave-one-out.")
-    ] = None,
-    metric: Annotated[str | None, Option(help=f"{_METRICS}  [default: accuracy]")] = None,
+    estimator: EstimatorName = None,
+    metric: Metric = None,
     baseline: Annotated[
         str | None,
         Option(help="What the gain counts from: auto, initial, chance or a score.  [default: auto]"),
     ] = None,
-    budget: Annotated[int | None, Option(help="The most coalitions to use.")] = None,
-    precision: Annotated[
-        float | None, Option(help="The most of a pot that sampling may move.  [default: 0.01]")
-    ] = None,
+    budget: Budget = None,
+    precision: Precision = None,
     tolerance: Annotated[
         float | None, Option(help="Where tmc and adjusted-tmc cut off.  [default: 0.01]")
     ] = None,
-    seed: Annotated[int | None, Option(help="Fixes everything random.  [default: 0]")] = None,
+    seed: ValuationSeed = None,
     device: Device = "auto",
-    cluster: Annotated[str | None, Option(help="The address of a Ray cluster to score on, or auto.")] = None,
+    cluster: Cluster = None,
     allow_incomplete: Annotated[
         bool, Option("--allow-incomplete", help="Value the intact rounds of a run whose recording failed.")
     ] = False,
@@ -68,7 +74,7 @@ def value(
     without_site: Annotated[
         list[str] | None, Option(help="Leave out this site's scores from --evaluate.")
     ] = None,
-    out: Annotated[Path | None, Option(help="Save the result in this JSON file, for `pay`.")] = None,
+    out: Out = None,
     overwrite: Overwrite = False,
     json: Json = False,
 ) -> None:
@@ -76,8 +82,6 @@ def value(
 
     A run made by `simulate` needs neither --model nor --test.
     """
-    from fedworth.cli.output import print_json, say
-    from fedworth.cli.tables import result_document, show_result
     from fedworth.files import check_writable
 
     if out:
@@ -110,6 +114,13 @@ def value(
             as_given=as_given,
             without_sites=without_site,
         )
+    show_and_save(result, out, overwrite, json)
+
+
+def show_and_save(result: "fedworth.Result", out: Path | None, overwrite: bool, json: bool) -> None:
+    from fedworth.cli.output import print_json, say
+    from fedworth.cli.tables import result_document, show_result
+
     # Shown first, so that a failure to save loses nothing.
     if json:
         print_json(result_document(result))

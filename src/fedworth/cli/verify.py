@@ -10,6 +10,7 @@ from fedworth.cli.loading import model_names
 from fedworth.cli.options import Classes, Columns, Device, Json
 from fedworth.cli.pay import ResultFile, load_result
 from fedworth.cli.value import Evaluate, Label, Model, Predict, Test, load_inputs
+from fedworth.cli.value_predictions import Ignore, Together, load_predictions
 
 if TYPE_CHECKING:
     from fedworth.results import Result
@@ -31,6 +32,9 @@ def verify(
     columns: Columns = None,
     classes: Classes = None,
     evaluate: Evaluate = None,
+    predictions: Annotated[Path | None, Option(help="In place of --run: the table of predictions.")] = None,
+    together: Together = None,
+    ignore: Ignore = None,
     metric: Annotated[str | None, Option(help="file.py:function, if the result used one.")] = None,
     device: Device = "auto",
     json: Json = False,
@@ -45,7 +49,9 @@ def verify(
     loaded = load_result(result)
     with fedworth.show_progress(), redirect_stdout(sys.stderr):
         names = model_names(run, loaded.policy, columns, classes) if test else {}
-        inputs = load_inputs(model, predict, test, label, evaluate, metric, **names)
+        inputs = load_inputs(model, predict, test, None if predictions else label, evaluate, metric, **names)
+        if predictions:
+            inputs |= load_predictions(predictions, loaded, label, together, classes, ignore)
         found = fedworth.verify(
             loaded, statements or (), pot=pot, policy=policy, run=run, device=device, **inputs
         )
@@ -72,13 +78,16 @@ def _findings(found: "Verification", result: "Result") -> list[str]:
             + "."
             for member in found.statements
         ]
+    given, source = "--run and the test set", "the run and the test set"
+    if result.evaluator == "predictions":
+        given, source = "--predictions", "the predictions"
     if not found.rescored:
         return [
             *lines,
-            "Not checked: the utilities themselves. To rescore them, give --run and the test set.",
+            f"Not checked: the utilities themselves. To rescore them, give {given}.",
         ]
     return [
         *lines,
-        f"Checked: every coalition was rescored from the run and the test set, by revision {result.revision} "
+        f"Checked: every coalition was rescored from {source}, by revision {result.revision} "
         f"of {result.game}. The largest difference was {found.largest_difference:.2g}.",
     ]

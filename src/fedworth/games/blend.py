@@ -4,7 +4,7 @@ from torch import Tensor
 
 from fedworth.errors import FedworthError
 from fedworth.games.recorded import RecordedGame
-from fedworth.games.solo import SoloRuns
+from fedworth.games.solo import Solos
 from fedworth.run import Run
 
 
@@ -33,7 +33,7 @@ class Blend(RecordedGame):
         return blend(self.solos, self.everyone, coalitions)
 
 
-def blend(solos: SoloRuns, everyone: Tensor, coalitions: Tensor) -> Tensor:
+def blend(solos: Solos, everyone: Tensor, coalitions: Tensor) -> Tensor:
     """The better of two forms: a mean of the solo models' outputs, and a mean of scores."""
     mixed, dominance = solos.ensemble, solos.dominance(coalitions)
     of_scores = everyone + dominance @ (solos.scores - everyone)

@@ -1,5 +1,6 @@
 """What each client reached by training alone."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from functools import cached_property, partial
 
@@ -15,27 +16,19 @@ _STACKED_NUMBERS = 2**25
 _MOST_STACKED = 64
 
 
-class SoloRuns:
-    """`weights` are the clients', summed over the rounds. A client without any has no part here."""
+class Solos(ABC):
+    """`weights` are the clients', summed over the rounds. The `measured` ones have some, and a solo model."""
 
-    def __init__(self, history: History, game: ModelGame, weights: Tensor) -> None:
-        self._history, self._game, self._weights = history, game, weights
-        self.measured = torch.tensor([client in history.run.solos for client in history.clients]) & (
-            weights > 0
-        )
-        self._places = self.measured.nonzero().flatten().tolist()
-        self._keys = [*history.roles.parameters, *history.roles.buffers]
+    untrained: Tensor  # which clients' solo models have learned nothing
+
+    def __init__(self, game: ModelGame, weights: Tensor, measured: Tensor) -> None:
+        self._game, self._weights, self.measured = game, weights, measured
+        self._places = measured.nonzero().flatten().tolist()
 
     @cached_property
     def scores(self) -> Tensor:
         """A row for each client. Without a usable solo run, the lowest of the others' and the baseline."""
-        if mixed := vars(self).get("ensemble"):  # the outputs are at hand already
-            found = mixed(torch.eye(len(self._places)))
-        else:
-            size = min(_MOST_STACKED, max(1, _STACKED_NUMBERS // max(1, self._history.matrix.parameters)))
-            groups = (self._places[start : start + size] for start in range(0, len(self._places), size))
-            found = torch.cat([self._game.scorer.scores(self._batch(group)) for group in groups])
-        found = self._game.finite(found)
+        found = self._game.finite(self._scored())
         usable = found[:, 0].isfinite()
         known = torch.cat([self._game.nobody[None], found[usable]])
         scores = known[known[:, 0].argmin()].repeat(len(self.measured), 1)
@@ -54,17 +47,6 @@ class SoloRuns:
         """Scores means of outputs, from weights on the `measured` clients' models."""
         return self._game.scorer.ensemble([partial(self._model, place) for place in self._places])
 
-    @cached_property
-    def untrained(self) -> Tensor:
-        """Which clients' solo models have the initial model's parameters."""
-        initial, flags = self._history.run.initial(), torch.zeros_like(self.measured)
-        for place in self._places:
-            model = self._model(place)
-            flags[place] = all(
-                torch.equal(model[k], initial[k].to(model[k])) for k in self._history.roles.parameters
-            )
-        return flags
-
     def shares(self, coalitions: Tensor) -> Tensor:
         """[coalitions, clients]: each one's part of the coalition's weight."""
         return normalised(coalitions * self._weights)
@@ -74,6 +56,41 @@ class SoloRuns:
         among_all = normalised(self._weights)
         rest = 1 - among_all
         return ((self.shares(coalitions) - among_all) / rest.clamp_min(1e-300)).clamp(0, 1)
+
+    @abstractmethod
+    def _model(self, place: int) -> State:
+        """That client's solo model, for the scorer."""
+
+    def _scored(self) -> Tensor:
+        assert self.ensemble
+        return self.ensemble(torch.eye(len(self._places)))
+
+
+class SoloRuns(Solos):
+    """The solo models that a run holds."""
+
+    def __init__(self, history: History, game: ModelGame, weights: Tensor) -> None:
+        held = torch.tensor([client in history.run.solos for client in history.clients])
+        super().__init__(game, weights, held & (weights > 0))
+        self._history, self._keys = history, [*history.roles.parameters, *history.roles.buffers]
+
+    @cached_property
+    def untrained(self) -> Tensor:  # type: ignore[override]
+        """Which clients' solo models have the initial model's parameters."""
+        initial, flags = self._history.run.initial(), torch.zeros_like(self.measured)
+        for place in self._places:
+            model = self._model(place)
+            flags[place] = all(
+                torch.equal(model[k], initial[k].to(model[k])) for k in self._history.roles.parameters
+            )
+        return flags
+
+    def _scored(self) -> Tensor:
+        if vars(self).get("ensemble"):  # the outputs are at hand already
+            return super()._scored()
+        size = min(_MOST_STACKED, max(1, _STACKED_NUMBERS // max(1, self._history.matrix.parameters)))
+        groups = (self._places[start : start + size] for start in range(0, len(self._places), size))
+        return torch.cat([self._game.scorer.scores(self._batch(group)) for group in groups])
 
     def _model(self, place: int) -> State:
         """What the federation never changed, a solo run may not change either."""

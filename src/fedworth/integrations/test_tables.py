@@ -21,7 +21,7 @@ _ROW_NUMBER = re.compile(r"id|idx|index|row|row(id|no|number)|unnamed\d+|level0|
 _IDENTIFIER = re.compile(r"(?i:(.*[\W_])?(id|uuid))|.*[a-z]I[dD]")
 
 
-class _Table(ABC):
+class Table(ABC):
     names: list[str]
 
     @abstractmethod
@@ -37,16 +37,21 @@ class _Table(ABC):
         """Numbers or text. No cell may be empty."""
 
 
+def open_table(path: Path, label: str | None, columns: Sequence[str] | None) -> Table:
+    """`label`, or else any of `columns`, marks the header."""
+    return _Parquet(path) if path.suffix.lower() in (".parquet", ".pq") else _Sheet(path, label, columns)
+
+
 def read_table(
     path: Path, label: str | None, columns: Sequence[str] | None, classes: Sequence[str] | None
 ) -> Examples:
-    table = _Parquet(path) if path.suffix.lower() in (".parquet", ".pq") else _Sheet(path, label, columns)
+    table = open_table(path, label, columns)
     inputs = find_columns(str(path), columns, table.names) if columns else None
     others = [name for name in table.names if name not in (inputs or ())]
-    label = _label(path, table, label, others, bool(inputs))
+    label = find_label(path, table, label, others, bool(inputs))
     if inputs is None:
         inputs = [name for name in others if name != label]
-        inputs = [name for name in inputs if not _is_identifier(table, name)] or inputs
+        inputs = [name for name in inputs if not is_identifier(table, name)] or inputs
     for name in filter(table.is_text, inputs):
         cure = "Save the numbers that the model takes" + ", or name the inputs with --columns" * (not columns)
         raise FedworthError(f"Column {name!r} of {path} holds text, which is no input for a model. {cure}.")
@@ -55,7 +60,7 @@ def read_table(
     )
 
 
-def _label(path: Path, table: _Table, label: str | None, names: list[str], inputs_are_named: bool) -> str:
+def find_label(path: Path, table: Table, label: str | None, names: list[str], inputs_are_named: bool) -> str:
     if label is not None:
         found = find_names([label], table.names)[label]
         if (
@@ -71,7 +76,7 @@ def _label(path: Path, table: _Table, label: str | None, names: list[str], input
     found_names = [
         name for name in names if column_key(name).removesuffix("test").removeprefix("test") in LABELS
     ]
-    rest = [name for name in names if name in found_names or not _is_identifier(table, name)]
+    rest = [name for name in names if name in found_names or not is_identifier(table, name)]
     if len(rest) > 2 and "x" in map(column_key, rest):  # beside x and more, y is a coordinate
         found_names = [name for name in found_names if column_key(name) != "y"]
     if not found_names and inputs_are_named and len(rest) == 1:
@@ -82,7 +87,7 @@ def _label(path: Path, table: _Table, label: str | None, names: list[str], input
     return found_names[0]
 
 
-def _is_identifier(table: _Table, name: str) -> bool:
+def is_identifier(table: Table, name: str) -> bool:
     """An id that repeats, such as a token's or a shop's, may be an input."""
     numbers_rows = _ROW_NUMBER.fullmatch(column_key(name))
     if not numbers_rows and not _IDENTIFIER.fullmatch(name):
@@ -95,7 +100,7 @@ def _is_identifier(table: _Table, name: str) -> bool:
     return is_whole and (bool(numbers_rows) or len(np.unique(numbers)) == len(numbers))
 
 
-class _Sheet(_Table):
+class _Sheet(Table):
     def __init__(self, path: Path, label: str | None, columns: Sequence[str] | None) -> None:
         signs = [label] if label else [*LABELS, *(columns or ())]  # any of these marks the header
         try:
@@ -139,7 +144,7 @@ class _Sheet(_Table):
         return [text for text in self._sample.text(name, required=False) if text.casefold() not in MISSING]
 
 
-class _Parquet(_Table):
+class _Parquet(Table):
     def __init__(self, path: Path) -> None:
         import pandas as pd
 

@@ -35,7 +35,7 @@ def report_page(result: Result, payout: Payout | None = None) -> str:
 
     amounts = payout.amounts if payout else {}
     pictures = {"values": Result.plot, "sizes": plots.score_by_size}
-    pictures |= {"turnout": plots.turnout} if result.attendance else {}
+    pictures |= {"turnout": plots.turnout} if result.rounds else {}
     classes = _classes(result.members)
     policy = payout.policy if payout else result.policy
     return _template("report.html").render(

@@ -35,9 +35,8 @@ def statement_figures(result: Result, payout: Payout) -> dict[Client, dict[str, 
     }
     attended: dict[Client, list[str]] = {}
     for entry in result.attendance:
-        attended.setdefault(entry.member, []).append(
-            f"{entry.client}: {len(entry.rounds):,} of {result.rounds:,} rounds, weight {entry.weight:,.10g}"
-        )
+        rounds = f"{len(entry.rounds):,} of {result.rounds:,} rounds, " if result.rounds else ""
+        attended.setdefault(entry.member, []).append(f"{entry.client}: {rounds}weight {entry.weight:,.10g}")
     found = {}
     for member in result.members:
         name, amount = member.client, payout.amounts[member.client]

@@ -55,6 +55,8 @@ def verify(
     metric: "MetricChoice | None" = None,
     evaluate: Any = None,
     device: Any = "auto",
+    predictions: Any = None,
+    classes: Any = None,
 ) -> Verification:
     """Recompute a result's values, and every amount, or refuse naming the figure that differs.
 
@@ -66,6 +68,8 @@ def verify(
         run: With it, every coalition is scored again too.
         model: As for `value`, like `test`, `evaluate` and `device`.
         metric: The function, if the result's metric is not built in.
+        predictions: In place of `run`, the (alone, together, labels) that `value_predictions` was given.
+        classes: Their classes, if it was given those too.
 
     Returns:
         What was checked.
@@ -76,7 +80,11 @@ def verify(
         >>> fedworth.verify(result, pot="100.00").payout.amounts
         {0: Decimal('75.00'), 1: Decimal('25.00')}
     """
-    if run is None and any(given is not None for given in (model, test, metric, evaluate)):
+    if (
+        run is None
+        and predictions is None
+        and any(given is not None for given in (model, test, metric, evaluate))
+    ):
         raise FedworthError("Rescoring needs the run as well as the model and the test set.")
     result = result if isinstance(result, Result) else Result.load(result)
     policy, pages = as_policy(policy) or result.policy or Policy(), _read(statements)
@@ -100,11 +108,15 @@ def verify(
         from fedworth.verification.rescoring import rescore
 
         difference = rescore(result, run, model, test, metric, evaluate, device)
+    if predictions is not None:
+        from fedworth.verification.predictions import rescore_predictions
+
+        difference = rescore_predictions(result, predictions, classes, metric)
     warning = payout.policy_warning if payout else result.policy_warning
     members = tuple(page.member for page in pages)
     notes = (_FIRST_FORMAT,) * (result.library is not None and result.baseline is None)
     return Verification(
-        digest, len(result.utilities), run is not None, difference, members, payout, warning, notes
+        digest, len(result.utilities), difference is not None, difference, members, payout, warning, notes
     )
 
 

@@ -40,18 +40,13 @@ def rescore(
     device: Any,
 ) -> float:
     """Score every coalition again, and return the largest difference."""
+    if result.evaluator == "predictions":
+        raise FedworthError("The result was made from predictions. To rescore it, give --predictions.")
     kind = choose("recorded game", str(result.game), GAMES)
-    if result.revision != kind.revision:
-        raise FedworthError(
-            f"The result's own figures hold, but this release cannot rescore it: it was made by revision "
-            f"{result.revision} of the game {result.game}, and this is revision {kind.revision}. "
-            f"To rescore it, install fedworth {result.library}."
-        )
     if (result.evaluator == "evaluate") != (evaluate is not None):
         way = "`evaluate`" if evaluate is None else "a model and a test set"
         raise FedworthError(f"The result was scored through {way}. Rescoring needs the same.")
-    if metric is None and not evaluate and not result.has_built_in_metric:
-        raise FedworthError(f"The result's metric is the function {result.metric}. Give it with --metric.")
+    check_rescorable(result, kind.revision, evaluate or metric)
     run = run if isinstance(run, Run) else Run(run)
     if run.fingerprint != result.run:
         raise FedworthError(
@@ -106,13 +101,27 @@ def rescore(
             f"it has a warning sign {kind} for {client!r} without cause" for client, kind in saved - due
         ]
         fail(_MISMATCH, differences)
-    unscored = result.model_copy(
+    return compare(result, rostered, with_scores_alone(without_scores_alone(result), game, members).alone)
+
+
+def check_rescorable(result: Result, revision: int, metric: MetricChoice | None) -> None:
+    if result.revision != revision:
+        raise FedworthError(
+            f"The result's own figures hold, but this release cannot rescore it: it was made by revision "
+            f"{result.revision} of the game {result.game}, and this is revision {revision}. "
+            f"To rescore it, install fedworth {result.library}."
+        )
+    if metric is None and not result.has_built_in_metric:
+        raise FedworthError(f"The result's metric is the function {result.metric}. Give it with --metric.")
+
+
+def without_scores_alone(result: Result) -> Result:
+    return result.model_copy(
         update={"members": tuple(m.model_copy(update={"alone": None}) for m in result.members)}
     )
-    return _compare(result, rostered, with_scores_alone(unscored, game, members).alone)
 
 
-def _compare(result: Result, game: Game, alone: dict[Client, float]) -> float:
+def compare(result: Result, game: Game, alone: dict[Client, float]) -> float:
     coalitions, saved = saved_coalitions(result), np.array(list(result.utilities.values()))
     cache = UtilityCache(game)
     found = cache(coalitions)[:, 0]

@@ -1,0 +1,54 @@
+"""A result's utilities, checked against the predictions that it was made from."""
+
+from typing import Any
+
+from fedworth.audit.predictions import copied_predictions
+from fedworth.errors import FedworthError, refusing
+from fedworth.games.predictions import PredictionsBlend
+from fedworth.games.roster import Rostered, payees
+from fedworth.names import agreed_names
+from fedworth.policy import Policy
+from fedworth.predictions.checking import checked
+from fedworth.predictions.valuing import EVALUATOR, attendance, make_game
+from fedworth.results import Result
+from fedworth.scoring.metrics import MetricChoice, find_metric
+from fedworth.valuation import with_scores_alone
+from fedworth.verification.differences import fail
+from fedworth.verification.rescoring import check_rescorable, compare, without_scores_alone
+
+
+def rescore_predictions(result: Result, given: Any, classes: Any, metric: MetricChoice | None) -> float:
+    """Score every coalition again, with the result's weights, and return the largest difference."""
+    if result.evaluator != EVALUATOR:
+        raise FedworthError("The result was not made from predictions. Rescoring it needs its run.")
+    check_rescorable(result, PredictionsBlend.revision, metric)
+    with refusing("`predictions` must be (alone, together, labels)", TypeError, ValueError):
+        alone, together, labels = given
+    metric = result.metric if metric is None else metric
+    weights = {entry.client: entry.weight for entry in result.attendance}
+    if isinstance(alone, dict):  # a table's names are all text
+        spelled = {str(client): client for client in weights}
+        alone = {spelled.get(name, name): each for name, each in alone.items()}
+    names = agreed_names("classes", None, result.policy, classes)
+    predictions = checked(alone, together, labels, weights, find_metric(metric), names)
+    game = make_game(predictions, metric, "auto" if result.baseline is None else result.baseline, result.seed)
+
+    members = payees(tuple(predictions.weights), result.policy or Policy())
+    rostered, signs = Rostered(game, members), copied_predictions(predictions.weights, predictions.outputs)
+    facts = ("run", "test_sha256", "test_rows", "game", "metric", "metric_built_in", "higher_is_better")
+    words = {"run": "fingerprint of the predictions and weights", "test_sha256": "hash of the labels"}
+    pairs = {words.get(fact, fact): (getattr(result, fact), getattr(game.provenance, fact)) for fact in facts}
+    pairs |= {
+        "members": (tuple(result.values), rostered.clients),
+        "attendance": (result.attendance, attendance(predictions, members)),
+        "warning signs": ([(s.client, s.kind) for s in result.signs], [(s.client, s.kind) for s in signs]),
+    }
+    fail(
+        "The result does not match the predictions",
+        [
+            f"{name}: the result has {saved}, the predictions give {due}"
+            for name, (saved, due) in pairs.items()
+            if saved != due
+        ],
+    )
+    return compare(result, rostered, with_scores_alone(without_scores_alone(result), game, members).alone)
