@@ -24,8 +24,6 @@ class Blend(RecordedGame):
             )
 
     def prepare(self) -> list[str]:
-        assert self.solos
-        _ = self.solos.ensemble
         return []
 
     def predict(self, coalitions: Tensor) -> Tensor:

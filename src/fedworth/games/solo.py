@@ -7,7 +7,7 @@ from functools import cached_property, partial
 import torch
 from torch import Tensor
 
-from fedworth.aggregation.mean import normalised
+from fedworth.aggregation.mean import dominance, normalised
 from fedworth.games.model_game import ModelGame
 from fedworth.run.states import State
 from fedworth.updates import History, ModelBatch
@@ -28,19 +28,19 @@ class Solos(ABC):
     @cached_property
     def scores(self) -> Tensor:
         """A row for each client. Without a usable solo run, the lowest of the others' and the baseline."""
-        found = self._game.finite(self._scored())
-        usable = found[:, 0].isfinite()
-        known = torch.cat([self._game.nobody[None], found[usable]])
-        scores = known[known[:, 0].argmin()].repeat(len(self.measured), 1)
-        scores[self.measured] = found.where(usable[:, None], scores[0])
-        self._usable = self.measured.masked_scatter(self.measured, usable)
-        return scores
+        known = torch.cat([self._game.nobody[None], self._measured_scores[self.usable]])
+        return self._measured_scores.where(self.usable[:, None], known[known[:, 0].argmin()])
 
     @property
     def usable(self) -> Tensor:
         """Which clients have a solo model with a finite score."""
-        _ = self.scores
-        return self._usable
+        return self._measured_scores[:, 0].isfinite()
+
+    @cached_property
+    def _measured_scores(self) -> Tensor:
+        scores = torch.full((len(self.measured), len(self._game.nobody)), torch.nan, dtype=torch.float64)
+        scores[self.measured] = self._game.finite(self._scored())
+        return scores
 
     @cached_property
     def ensemble(self) -> Callable[[Tensor], Tensor] | None:
@@ -53,9 +53,7 @@ class Solos(ABC):
 
     def dominance(self, coalitions: Tensor) -> Tensor:
         """[coalitions, clients]: 1 for a client alone, falling to 0 at its share among everyone."""
-        among_all = normalised(self._weights)
-        rest = 1 - among_all
-        return ((self.shares(coalitions) - among_all) / rest.clamp_min(1e-300)).clamp(0, 1)
+        return dominance(self.shares(coalitions), normalised(self._weights))
 
     @abstractmethod
     def _model(self, place: int) -> State:
@@ -86,7 +84,7 @@ class SoloRuns(Solos):
         return flags
 
     def _scored(self) -> Tensor:
-        if vars(self).get("ensemble"):  # the outputs are at hand already
+        if self.ensemble:
             return super()._scored()
         size = min(_MOST_STACKED, max(1, _STACKED_NUMBERS // max(1, self._history.matrix.parameters)))
         groups = (self._places[start : start + size] for start in range(0, len(self._places), size))

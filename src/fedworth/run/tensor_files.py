@@ -1,8 +1,7 @@
 """safetensors files, each with a JSON header of our own."""
 
-import hashlib
 import json
-import os
+import re
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -10,34 +9,28 @@ from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
 from torch import Tensor
 
 from fedworth import files
 from fedworth.errors import FedworthError, refusing
 
 _HEADER = "fedworth"
-_MOST_HEADER_BYTES = 10**8  # safetensors reads no more
-_DTYPES = {
-    torch.bool: "BOOL",
-    torch.bfloat16: "BF16",
-    **{getattr(torch, f"float{bits}"): f"F{bits}" for bits in (16, 32, 64)},
-    **{getattr(torch, f"int{bits}"): f"I{bits}" for bits in (8, 16, 32, 64)},
-    **{getattr(torch, f"uint{bits}"): f"U{bits}" for bits in (8, 16, 32, 64)},
+DTYPES = {
+    torch.bool,
+    torch.bfloat16,
+    *(getattr(torch, f"float{bits}") for bits in (16, 32, 64)),
+    *(getattr(torch, f"{kind}{bits}") for kind in ("int", "uint") for bits in (8, 16, 32, 64)),
 }
 
 
 def write_tensors(path: Path, tensors: Mapping[str, Tensor], header: object = None) -> str:
-    """Put a private file on the disk, and return its SHA-256.
-
-    A file from the safetensors library could only be hashed afterwards. Here that happens while
-    the disk works, and the bytes, so also the fingerprint, depend on no library's version.
-    """
-    parts = _parts(path, tensors, header)
+    """Put a private file on the disk, and return its SHA-256."""
     with refusing(f"Cannot write {path}", OSError), ThreadPoolExecutor(1) as pool:
-        digest = pool.submit(_sha256, parts)
         try:
-            with open(path, "wb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
-                file.writelines(parts)
+            _save(path, _unshared(tensors), json.dumps(header))
+            path.chmod(0o600)
+            digest = pool.submit(files.sha256, path)  # while the disk works
             files.flush(path)
         except OSError:
             path.unlink(missing_ok=True)  # the training may need the space
@@ -45,30 +38,27 @@ def write_tensors(path: Path, tensors: Mapping[str, Tensor], header: object = No
         return digest.result()
 
 
-def _parts(path: Path, tensors: Mapping[str, Tensor], header: object) -> list[Any]:
-    """The file's bytes, without a copy of any tensor that is contiguous."""
-    index: dict[str, object] = {"__metadata__": {_HEADER: json.dumps(header)}}
-    arrays, end = [], 0
-    # The widest numbers go first, which keeps all of them aligned.
-    for key, tensor in sorted(tensors.items(), key=lambda item: (-item[1].element_size(), item[0])):
-        if tensor.dtype not in _DTYPES:
+def _save(path: Path, tensors: dict[str, Tensor], header: str) -> None:
+    try:
+        save_file(tensors, path, {_HEADER: header})
+    except SafetensorError as error:
+        # A full disk is told by its number, which the library gives only in words.
+        number = re.search(r"os error (\d+)", str(error))
+        raise OSError(*[int(number[1])] if number else [], str(error)) from error
+
+
+def _unshared(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """safetensors takes neither strided tensors nor two over the same memory, such as tied weights."""
+    own, seen = {}, set()
+    for key, tensor in tensors.items():
+        if tensor.dtype not in DTYPES:
             raise FedworthError(f"Cannot store {key!r}: its type {tensor.dtype} is not supported.")
-        array = (tensor.view(torch.int16) if tensor.dtype == torch.bfloat16 else tensor).numpy(force=True)
-        arrays.append(array.astype(array.dtype.newbyteorder("<"), order="C", copy=False).reshape(-1))
-        start, end = end, end + array.nbytes
-        index[key] = {"dtype": _DTYPES[tensor.dtype], "shape": array.shape, "data_offsets": [start, end]}
-    text = json.dumps(index, separators=(",", ":")).encode()
-    text += b" " * (-len(text) % 8)
-    if len(text) > _MOST_HEADER_BYTES:
-        raise FedworthError(f"Cannot write {path}: the names of its {len(tensors):,} tensors exceed 100 MB.")
-    return [len(text).to_bytes(8, "little") + text, *arrays]
-
-
-def _sha256(parts: list[Any]) -> str:
-    hasher = hashlib.sha256()
-    for part in parts:
-        hasher.update(part)
-    return hasher.hexdigest()
+        memory = tensor.untyped_storage().data_ptr()
+        own[key] = (
+            tensor.clone(memory_format=torch.contiguous_format) if memory in seen else tensor.contiguous()
+        )
+        seen.add(memory)
+    return own
 
 
 class TensorFile(Mapping[str, Tensor]):

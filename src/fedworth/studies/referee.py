@@ -63,7 +63,7 @@ def compare(
         built_in: dict[str, Method] = {
             **{game: partial(valued, game=game) for game in ("replay", "blend")},
             WITHOUT_SOLOS: lambda _: valued(bare),
-            **{game: lambda _, game=game: valued(bare, game=game) for game in ("or", "mr")},  # type: ignore[misc]
+            **{game: lambda _, game=game: valued(bare, game=game) for game in ("or", "mr")},
             "gtg-shapley": lambda _: valued(
                 bare, game="gtg", estimator=AdjustedTmc(tolerance=0.001, of_gain=False)
             ),

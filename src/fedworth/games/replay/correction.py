@@ -8,8 +8,8 @@ from torch import Tensor
 from fedworth.games.blend import blend
 from fedworth.games.solo import SoloRuns
 
-_POWER = 1.5  # from 1 to 2, values barely differ
-_DISTRUST = 3
+_POWER = 1.5
+_DISTRUST = 3  # surprises of a third of the gain leave it all to the blend
 
 
 class SoloCorrection:
@@ -19,10 +19,8 @@ class SoloCorrection:
         self, solos: SoloRuns, replay: Callable[[Tensor], Tensor], nobody: Tensor, everyone: Tensor
     ) -> None:
         self._solos, self._replay, self._everyone = solos, replay, everyone
-        _ = solos.ensemble
-        alone = torch.eye(len(solos.measured), dtype=torch.bool)
-        self._replayed_alone = replay(alone)
-        self._surprises = (solos.scores - self._replayed_alone).nan_to_num(0)
+        alone = replay(torch.eye(len(solos.measured), dtype=torch.bool))
+        self._surprises = (solos.scores - alone).nan_to_num(0)
         self._best = max(everyone[0], solos.scores[:, 0].max())
         off, gain = self._surprises[solos.usable, 0].square().mean().sqrt(), everyone[0] - nobody[0]
         self.blend_part = min(1.0, float(_DISTRUST * off / gain)) if gain > 0 and off.isfinite() else 1.0
