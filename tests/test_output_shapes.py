@@ -53,6 +53,19 @@ def test_tokens_count_unless_their_label_is_minus_100():
         assert score(name, logits, labels) == pytest.approx(expected)
 
 
+@pytest.mark.parametrize("metric", ["log-loss", "accuracy", "brier"])
+def test_an_ensemble_scores_the_mean_of_its_models_probabilities(metric):
+    logits, labels = tokens()
+    scorer = fixed_outputs(metric, logits, labels)
+    mixed = scorer.ensemble(
+        [lambda scale=scale: {"scale": torch.tensor(scale)} for scale in (1.0, -2.0, torch.nan)]
+    )
+    found = mixed(torch.tensor([[0.4, 0.6, 0], [0.5, 0.4, 0.1]]))
+    mean = 0.4 * logits.softmax(2) + 0.6 * (-2 * logits).softmax(2)
+    assert found[0].tolist() == pytest.approx(fixed_outputs(metric, mean, labels).ends[1].tolist(), abs=1e-5)
+    assert found[1].isnan().all()
+
+
 def test_batches_may_differ_in_length_and_one_of_them_settles_the_layout():
     batches = [tokens(20, 11), tokens(9, 4), tokens(1, 1)]
     flat = [torch.cat([part.flatten(0, 1) for part in parts]) for parts in zip(*batches, strict=True)]

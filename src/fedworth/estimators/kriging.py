@@ -32,16 +32,16 @@ def covariance(n: int, s: Numbers, t: Numbers, shared: Numbers) -> Floats:
 
 def size_terms(groups: list[Coalitions], utilities: list[Floats]) -> tuple[Floats, Floats]:
     """The sum of the terms for the sizes in `groups`, [clients, columns], and its variance, [clients]."""
-    members = np.concatenate(groups).astype(float)
-    n, sizes = members.shape[1], members.sum(axis=1)
+    coalitions = np.concatenate(groups).astype(float)
+    n, sizes = coalitions.shape[1], coalitions.sum(axis=1)
     counts = [len(group) for group in groups]
     distinct = sizes[np.cumsum(counts) - 1]
     residuals = np.concatenate([scores - scores.mean(axis=0) for scores in utilities])
-    centred = members - sizes[:, None] / n
+    centred = coalitions - sizes[:, None] / n
 
     pull = _pull(n, distinct)
     cross = centred * np.repeat(pull, counts)[:, None]  # between each client's terms and each utility
-    root = _inverse_root(members, sizes)
+    root = _inverse_root(coalitions, sizes)
     weights = root.T @ (root @ cross)
     variance = (pull.sum() / n - (weights * cross).sum(axis=0)).clip(0)
 
@@ -54,12 +54,14 @@ def size_terms(groups: list[Coalitions], utilities: list[Floats]) -> tuple[Float
     return weights.T @ residuals, variance * (surprises @ reliance) / reliance.sum(axis=0)
 
 
-def _inverse_root(members: Floats, sizes: Floats) -> Floats:
+def _inverse_root(coalitions: Floats, sizes: Floats) -> Floats:
     """R, such that RᵀR is the inverse of the coalitions' covariance."""
-    matrix = members @ members.T
+    matrix = coalitions @ coalitions.T
     for start in range(0, len(matrix), _ROWS_AT_ONCE):
         rows, left = slice(start, start + _ROWS_AT_ONCE), slice(start + _ROWS_AT_ONCE)
-        matrix[rows, left] = covariance(members.shape[1], sizes[rows, None], sizes[left], matrix[rows, left])
+        matrix[rows, left] = covariance(
+            coalitions.shape[1], sizes[rows, None], sizes[left], matrix[rows, left]
+        )
     upper = cholesky(matrix.T, overwrite_a=True, check_finite=False)
     root: Floats = lapack.dtrtri(upper, overwrite_c=True)[0].T
     return root

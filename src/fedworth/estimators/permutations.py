@@ -90,7 +90,7 @@ class Tmc(Estimator):
 
     def _marginals(self, orders: Orders, cache: UtilityCache, ahead: int) -> Floats:
         """[permutations, clients, columns]. A step of all the orders, or `ahead` steps, is one batch."""
-        members = np.zeros(orders.shape, bool)
+        coalitions = np.zeros(orders.shape, bool)
         scores = np.tile(cache.nobody, (len(orders), 1))
         gains = np.zeros((*orders.shape, len(cache.nobody)))
         near = self.tolerance * abs(cache.everyone[0] - (cache.nobody[0] if self.of_gain else 0))
@@ -100,8 +100,8 @@ class Tmc(Estimator):
                 break
             if ahead > 1 and step % ahead == 0:
                 cache.expect(_openings(orders[going], np.arange(step, step + ahead)))
-            members[going, joining[going]] = True
-            reached = cache(members[going])
+            coalitions[going, joining[going]] = True
+            reached = cache(coalitions[going])
             gains[going, joining[going]], scores[going] = reached - scores[going], reached
         return gains
 

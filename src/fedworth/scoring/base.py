@@ -4,7 +4,6 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import cached_property
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,9 +12,9 @@ from fedworth import progress
 from fedworth.errors import FedworthError
 from fedworth.results import Provenance
 from fedworth.run.states import State
+from fedworth.scoring.blocks import Block, batch_blocks
 from fedworth.scoring.constants import constant_outputs
 from fedworth.scoring.ensemble import Ensemble
-from fedworth.scoring.layout import Targets
 from fedworth.scoring.metrics import MetricSpec
 from fedworth.scoring.model import Model
 from fedworth.scoring.survey import Survey
@@ -23,13 +22,7 @@ from fedworth.updates import ModelBatch
 
 STACKED_NUMBERS = 2**27  # of the models held at once
 _STATE_NUMBERS = 2**25
-
-
-class Block(NamedTuple):
-    models: slice
-    outputs: Tensor  # as the metric's `update` takes them
-    targets: Targets
-    are_guesses: bool = False  # in place of the outputs, the best class; NaN if one was not finite
+_MOST_CONSTANT_MASKS = 16  # with more classes, filling every image with one of them scores next to nothing
 
 
 class OutputScorer:
@@ -97,10 +90,9 @@ class OutputScorer:
         layout, shapes, found = self.task.layout, self.task.shapes, []
         if not self.survey.understood:
             return None
-        extremes = (
-            self.spec.built_in and self.spec.per_channel and (layout.multi_label or not layout.one_item)
-        )
-        for constant in constant_outputs(self.task, extremes and layout.channels <= 256):
+        of_masks = self.spec.kind == "masks" and layout.channels <= _MOST_CONSTANT_MASKS
+        extremes = of_masks or (layout.multi_label and self.spec.built_in and self.spec.per_channel)
+        for constant in constant_outputs(self.task, extremes):
 
             def blocks(_: slice, constant: Tensor = constant) -> Iterator[Block]:
                 filled = (
@@ -116,14 +108,9 @@ class OutputScorer:
 
     def ensemble(self, models: Sequence[Callable[[], State]]) -> Callable[[Tensor], Tensor]:
         """A function from weights [ensembles, models] to the scores of those means of the models' outputs."""
-        ensemble = Ensemble(self.model, self.task, models)
-
-        def blocks(weights: Tensor) -> Iterator[Block]:
-            for part in ensemble.outputs(weights, self.metric.needs_only_guesses):
-                yield from self._batch_blocks(*part)
-
+        ensemble = Ensemble(self.model, self.metric, models)
         return lambda weights: self._in_groups(
-            len(weights), len(weights), lambda group: blocks(weights[group])
+            len(weights), len(weights), lambda part: ensemble.blocks(weights[part])
         )
 
     def _outputs(self, number: int) -> Tensor:
@@ -139,17 +126,7 @@ class OutputScorer:
         # Without a name for them, one batch's outputs are freed before the next is run.
         batches = iter(outputs)
         for number in range(len(self.test.batches)):
-            yield from self._batch_blocks(models, number, next(batches))
-
-    def _batch_blocks(self, models: slice, number: int, outputs: Tensor) -> Iterator[Block]:
-        if self.metric.whole_rows:
-            batch = self.test.batches[number]
-            rows = torch.arange(batch.rows.start, batch.rows.stop)
-            yield Block(models, outputs, Targets(self.task.layout.aligned_labels(batch), rows, batch.start))
-        else:
-            yield from (
-                Block(models, *pair) for pair in self.task.chunks(number, self.task.layout.by_item(outputs))
-            )
+            yield from batch_blocks(self.metric, models, number, next(batches))
 
     def _in_groups(self, count: int, at_once: int, blocks: Callable[[slice], Iterator[Block]]) -> Tensor:
         """Score `count` models in groups of equal size, few enough that their states fit."""
@@ -166,14 +143,14 @@ class OutputScorer:
         broken = torch.zeros(count, dtype=torch.bool, device=self.task.device)
         total = count * (self.test.rows if metric.whole_rows else self.task.starts[-1])
         with progress.task(f"Testing {count:,} models", total) as advance:
-            for models, outputs, targets, are_guesses in blocks:
+            for models, outputs, targets, is_reduced in blocks:
                 bad = ~outputs.sum(tuple(range(1, outputs.ndim))).isfinite()
                 if bad.any():
                     broken[models] |= bad
                     outputs[bad] = 0
-                (metric.update_guesses if are_guesses else metric.update)(state[models], outputs, targets)
+                (metric.update_reduced if is_reduced else metric.update)(state[models], outputs, targets)
                 advance(len(outputs) * len(targets.rows))
-                del outputs
+                del outputs  # before the next batch is run
         scores = torch.full((count, 1 + self.folds + len(self.classes)), torch.nan, dtype=torch.float64)
         if len(intact := (~broken).nonzero().flatten().tolist()) == count:
             scores[:] = metric.compute(state).cpu()

@@ -22,6 +22,9 @@ class Targets(NamedTuple):
     rows: Tensor  # [items]: the test row of each
     start: int  # the first item's place among all
 
+    def to(self, device: torch.device) -> "Targets":
+        return Targets(self.labels.to(device), self.rows.to(device), self.start)
+
 
 @dataclass(frozen=True)
 class OutputLayout:

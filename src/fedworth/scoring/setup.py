@@ -140,8 +140,7 @@ def _is_predict(model: Any) -> bool:
         parameters = inspect.signature(model).parameters.values()
     except ValueError:
         return True
-    needed = [p for p in parameters if p.default is p.empty and p.kind not in (p.VAR_KEYWORD, p.KEYWORD_ONLY)]
-    return len(needed) == 2 or any(p.kind is p.VAR_POSITIONAL for p in needed)
+    return any(p.default is p.empty and p.kind is not p.VAR_KEYWORD for p in parameters)
 
 
 def _reported_metric(evaluate: Callable[..., Any], metric: MetricChoice | None) -> str:

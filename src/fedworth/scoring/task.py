@@ -63,8 +63,7 @@ class Task:
 
     def _targets(self) -> Iterator[Targets]:
         for batch, start in zip(self.test.batches, self.starts, strict=False):
-            for _, (labels, rows, first) in self.layout.chunks(batch, None, start):
-                yield Targets(labels.to(self.device), rows.to(self.device), first)
+            yield from (targets.to(self.device) for _, targets in self.layout.chunks(batch, None, start))
 
     @staticmethod
     def _joined(chunks: Iterator[Targets]) -> Targets:

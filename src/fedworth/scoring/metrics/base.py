@@ -61,8 +61,8 @@ class Metric(ABC):
     def update(self, state: Any, outputs: Tensor, targets: Targets) -> None:
         """Add `outputs`, [models, channels, items], which it may overwrite."""
 
-    def update_guesses(self, state: Any, guesses: Tensor, targets: Targets) -> None:
-        """`update`, from the best class alone: [models, 1, items]."""
+    def update_reduced(self, state: Any, reduced: Tensor, targets: Targets) -> None:
+        """`update`, from the one number that it takes from an item: its best class, or its loss."""
         raise NotImplementedError
 
     @abstractmethod

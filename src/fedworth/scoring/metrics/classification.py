@@ -96,7 +96,7 @@ class Accuracy(ItemMean):
     name = "accuracy"
     needs_only_guesses = True
 
-    def update_guesses(self, state: Tensor, guesses: Tensor, targets: Targets) -> None:
+    def update_reduced(self, state: Tensor, guesses: Tensor, targets: Targets) -> None:
         self.add(state, guesses.eq_(targets.labels.to(guesses)), targets)
 
     def measure(self, outputs: Tensor, labels: Tensor) -> Tensor:
@@ -126,6 +126,9 @@ class BalancedAccuracy(Accuracy):
 class LogLoss(ItemMean):
     name = "log-loss"
     higher_is_better = False
+
+    def update_reduced(self, state: Tensor, losses: Tensor, targets: Targets) -> None:
+        self.add(state, losses, targets)
 
     def measure(self, outputs: Tensor, labels: Tensor) -> Tensor:
         return -log_softmax(self.logits(outputs)).gather(1, labels)

@@ -20,13 +20,13 @@ class Overlap(Classification):
         self.state_shape = (2, (int(groups.max()) + 1) * self._width)
         truth = self.new_state(1)
         for targets in task.targets():
-            self.update_guesses(truth, targets.labels[None], targets)
+            self.update_reduced(truth, targets.labels[None], targets)
         self._actual = truth[:, 1].clone()
 
     def update(self, state: Tensor, outputs: Tensor, targets: Targets) -> None:
-        self.update_guesses(state, self.task.guesses(outputs), targets)
+        self.update_reduced(state, self.task.guesses(outputs), targets)
 
-    def update_guesses(self, state: Tensor, guesses: Tensor, targets: Targets) -> None:
+    def update_reduced(self, state: Tensor, guesses: Tensor, targets: Targets) -> None:
         guesses = guesses.long()
         cells = (self.outcome(guesses, targets) + self._groups[targets.rows] * self._width).flatten(1)
         add_to(state[:, 0], cells, (guesses == targets.labels).flatten(1))

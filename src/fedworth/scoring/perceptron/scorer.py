@@ -12,7 +12,8 @@ import torch
 from torch import Tensor
 
 from fedworth.run.states import State
-from fedworth.scoring.base import Block, OutputScorer
+from fedworth.scoring.base import OutputScorer
+from fedworth.scoring.blocks import Block
 from fedworth.scoring.layout import Targets
 from fedworth.scoring.metrics import MetricSpec
 from fedworth.scoring.model import agree
