@@ -1,6 +1,6 @@
-"""How often each warning sign fires on honest runs, and how often cheats are caught.
+"""How often honest runs are stopped, and how often cheats are. No model is scored, except for --cost.
 
-python benchmarks/warning_signs.py [--data mnist|digits|FOLDER] [--seeds 3] [--cost]
+python benchmarks/warning_signs.py [--only honest cheats solos] [--seeds 2] [--cost MNIST_FOLDER]
 """
 
 import argparse
@@ -15,154 +15,210 @@ from torch import nn
 
 import fedworth
 from fedworth.audit import warning_signs
-from fedworth.games import GAMES
-from fedworth.scoring.metrics import find_metric
 from fedworth.simulation import Training, federate, load_data
-from fedworth.valuation import hash_rows, with_simulation
+from fedworth.updates import History, TensorRoles
 
-KINDS = ["no-update", "echo", "copy", "weight-jump", "weight-outlier"]
 SPLITS = ["iid", "size-skew", "label-noise", "dirichlet-0.1", "shards"]
-USUAL = {"rounds": 10, "epochs": 2, "batch": 32, "rate": 0.05}
+USUAL = {"rounds": 10, "epochs": 1, "batch": 32, "rate": 0.1}
+
+
+def frozen(width):
+    return nn.Linear(64, width).requires_grad_(False)
+
+
+MODELS = {
+    "perceptron": lambda: nn.Sequential(nn.Flatten(), nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 10)),
+    "linear": lambda: nn.Sequential(nn.Flatten(), nn.Linear(64, 10)),
+    "small": lambda: nn.Sequential(nn.Flatten(), frozen(4), nn.Linear(4, 10)),
+    "batch norm": lambda: nn.Sequential(
+        nn.Flatten(),
+        nn.Unflatten(1, (1, 8, 8)),
+        nn.Conv2d(1, 8, 3),
+        nn.BatchNorm2d(8),
+        nn.ReLU(),
+        nn.Flatten(),
+        nn.Linear(288, 10),
+    ),
+}
 # Each is a number of clients, a model, and what differs from the usual training.
 HONEST = {
-    "usual": (6, "perceptron", {}),
-    "small steps": (6, "perceptron", {"epochs": 1, "rate": 1e-3}),
-    "tiny full-batch steps": (6, "perceptron", {"epochs": 1, "batch": 4096, "rate": 1e-4}),
-    "two clients": (2, "perceptron", {"epochs": 1, "rate": 0.01}),
-    "one round": (6, "perceptron", {"rounds": 1}),
-    "two rounds": (3, "perceptron", {"rounds": 2}),
+    "Usual": (6, "perceptron", {}),
+    "Small steps": (6, "perceptron", {"rate": 1e-3}),
+    "Tiny full-batch steps": (6, "perceptron", {"batch": 4096, "rate": 1e-4}),
+    "Adam": (6, "perceptron", {"optimizer": "adam", "rate": 0.003}),
+    "FedAdam at the server": (6, "perceptron", {"server": "fedadam,rate=0.01"}),
+    "Convolutions, BatchNorm": (4, "batch norm", {"rounds": 6}),
+    "Two clients": (2, "perceptron", {"rate": 0.01}),
+    "One round": (6, "perceptron", {"rounds": 1}),
+    "Joins in the last round": (6, "perceptron", {"rounds": 6}),
     "30% turnout": (20, "perceptron", {"turnout": 0.3}),
-    "late joiner": (6, "perceptron", {"rounds": 6}),
-    "40 rounds": (5, "perceptron", {"rounds": 40, "epochs": 1, "rate": 0.2}),
-    "linear model": (6, "linear", {"epochs": 1}),
-    "50 parameters": (6, "tiny", {"epochs": 1, "rounds": 15}),
+    "100 clients, 20% turnout": (100, "perceptron", {"turnout": 0.2}),
+    "40 rounds": (5, "perceptron", {"rounds": 40, "rate": 0.2}),
+    "Linear model": (6, "linear", {}),
+    "50 parameters": (6, "small", {"rounds": 15}),
 }
 
 
-def build(name, inputs):
-    features = inputs.shape[1:].numel()
-    if name == "linear":
-        return lambda: nn.Sequential(nn.Flatten(), nn.Linear(features, 10))
-    if name == "tiny":
-        return lambda: nn.Sequential(
-            nn.Flatten(), nn.Linear(features, 4).requires_grad_(False), nn.Linear(4, 10)
-        )
-    return name
+def history_of(run, model):
+    trained = [name for name, parameter in model.named_parameters() if parameter.requires_grad]
+    return History(run, TensorRoles(trained, [], torch.float32))
 
 
-def signs_of(run, model=None, test=None):
-    model, test = with_simulation(run, model, test)
-    return warning_signs(GAMES["or"](run, model, test, find_metric("accuracy"), 0, "cpu"))
+def stopped(run, model, about_solo):
+    signs = warning_signs(history_of(run, model))
+    return {sign.client for sign in signs if (sign.is_about_solo if about_solo else sign.no_training)}
 
 
 def honest(data, seeds):
-    print(f"{'Honest runs':24}{'runs':>6}{'clients':>9}", *KINDS, "refusable", sep="  ")
+    print("| Honest runs | Runs | Clients | Stopped for updates | For solo runs | Other signs |")
     for name, (clients, model, changes) in HONEST.items():
         counts = Counter()
-        for split, seed in itertools.product(SPLITS, range(seeds)):
-            rows = min(6000, len(data.train[1]))
-            training = Training(**USUAL | changes)
-            made = federate(data, split, clients, build(model, data.train[0]), training, rows=rows, seed=seed)
-            if name == "late joiner":  # in the last round only
+        for split, seed in itertools.product(SPLITS, seeds):
+            made = federate(data, split, clients, MODELS[model], Training(**USUAL | changes), seed=seed)
+            if name == "Joins in the last round":
                 made.present = lambda round_: list(range(6 if round_ == 5 else 5))
             with tempfile.TemporaryDirectory() as scratch:
                 run = made.record(Path(scratch, "run"))
-                signs = signs_of(run, made.model)
-            counts.update([sign.kind for sign in signs], runs=1, clients=len(run.clients))
-            counts["refusable"] += len({sign.client for sign in signs if sign.no_training})
-        figures = (f"{counts[kind]:>{len(kind)}}" for kind in [*KINDS, "refusable"])
-        print(f"{name:24}{counts['runs']:>6}{counts['clients']:>9}", *figures, sep="  ", flush=True)
+                signs = warning_signs(history_of(run, made.model))
+            counts.update(runs=1, clients=len(run.clients))
+            counts.update(
+                "updates" if s.no_training else "solo" if s.is_about_solo else "other" for s in signs
+            )
+        row(name, *(counts[column] for column in ["runs", "clients", "updates", "solo", "other"]))
 
 
-def noise(like, times):
-    return torch.randn_like(like) * times * like.norm() / len(like) ** 0.5
+def row(*cells):
+    print("|", " | ".join(map(str, cells)), "|", flush=True)
 
 
-def by_layer(step):
-    """As loud in each of the perceptron's tensors as the step is."""
-    return torch.cat([noise(part, 1) for part in step.split([len(step) - 714, 64, 640, 10])])
+def noise(like, times=1):
+    return torch.randn_like(like) * times * like.square().mean().sqrt()
 
 
-# From the global steps so far, and client 0's updates so far, this round's included.
+def fixed_noise(like):
+    return torch.randn(like.shape, generator=torch.Generator().manual_seed(like.numel()))
+
+
+# A tensor's update, from its global steps and another client's updates so far. Both start with zeros.
 CHEATS = {
-    "zeros": lambda steps, first: 0 * first[-1],
-    "noise": lambda steps, first: noise(first[-1], 1),
-    "echo": lambda steps, first: steps[-1],
-    "echo, doubled": lambda steps, first: 2 * steps[-1],
-    "echo of the mean step": lambda steps, first: sum(steps) / len(steps),
-    "echo + 10% noise": lambda steps, first: steps[-1] + noise(steps[-1], 0.1),
-    "echo + 100% noise": lambda steps, first: steps[-1] + noise(steps[-1], 1),
-    "echo + 300% noise": lambda steps, first: steps[-1] + noise(steps[-1], 3),
-    "echo + noise by layer": lambda steps, first: steps[-1] + by_layer(steps[-1]),
-    "copy": lambda steps, first: first[-1],
-    "copy + 1% noise": lambda steps, first: first[-1] + noise(first[-1], 0.01),
-    "copy, a round late": lambda steps, first: first[-2] if len(first) > 1 else 0 * first[-1],
+    "Zeros": lambda steps, other: 0 * steps[-1],
+    "Noise": lambda steps, other: noise(other[-1]),
+    "The same noise": lambda steps, other: 0.003 * fixed_noise(steps[-1]),
+    "Echo, doubled": lambda steps, other: 2 * steps[-1],
+    "Echo, scaled by layer": lambda steps, other: (0.5 + torch.rand(())) * steps[-1],
+    "Echo of a random mix of steps": lambda steps, other: (
+        sum(torch.rand(()) * step for step in steps[-4:]) / 2
+    ),
+    "Echo + 10% noise": lambda steps, other: steps[-1] + noise(steps[-1], 0.1),
+    "Echo + 300% noise": lambda steps, other: steps[-1] + noise(steps[-1], 3),
+    "Echo + the same noise": lambda steps, other: steps[-1] + 0.001 * fixed_noise(steps[-1]),
+    "Echo + noise in proportion": lambda steps, other: steps[-1] * (1 + torch.randn_like(steps[-1]) / 2),
+    "Echo's signs": lambda steps, other: 0.003 * steps[-1].sign(),
+    "Echo, clipped": lambda steps, other: steps[-1].clamp(-steps[-1].std(), steps[-1].std()),
+    "Copy, a round late": lambda steps, other: other[-2],
+    "The same + 20% noise": lambda steps, other: other[-2] + noise(other[-2], 0.2),
 }
 
 
-def with_cheat(made, cheat, path):
-    """FedAvg in which one more client sends `cheat`."""
-    state, keys = made.initial, list(made.initial)
+def trained_with(made, cheat=None, joins=0):
+    """FedAvg's rounds, in which one more client sends `cheat` from round `joins` on."""
+    state, keys = made.initial, [name for name, p in made.model.named_parameters() if p.requires_grad]
+    steps, other = ({key: [0 * state[key]] for key in keys} for _ in range(2))
+    for round_ in range(made.training.rounds):
+        sent = dict(zip(made.clients, one_round(made, state, range(len(made.clients)), round_), strict=True))
+        weights = dict(zip(made.clients, made.sizes.tolist(), strict=True))
+        for key in keys:
+            other[key].append(sent[made.clients[0]][key] - state[key])
+        if cheat and round_ >= joins:
+            sent["cheat"] = state | {key: state[key] + cheat(steps[key], other[key]) for key in keys}
+            weights["cheat"] = sum(weights.values()) / len(weights)
+        total = sum(weights.values())
+        after = {
+            key: (sum(w * sent[c][key].double() for c, w in weights.items()) / total).float() for key in keys
+        }
+        for key in keys:
+            steps[key].append(after[key] - state[key])
+        yield sent, weights, (state := state | after)
 
-    def flat(model):
-        return torch.cat([model[key].flatten() for key in keys])
 
-    def shaped(vector):
-        parts = vector.split([state[key].numel() for key in keys])
-        return {key: part.view_as(state[key]) for key, part in zip(keys, parts, strict=True)}
+def one_round(made, state, places, round_):
+    start = {key: tensor[None] for key, tensor in state.items()}
+    jobs = [made.job(start, [place], round_) for place in places]
+    return [{key: stack[0] for key, stack in model.items()} for model in made.train(jobs, round_)]
 
-    steps, first = [], []
-    weights = dict(zip(made.clients, made.sizes.tolist(), strict=True)) | {"cheat": made.sizes[0].item()}
-    with fedworth.Recorder(path, state) as recorder:
-        for round_ in range(made.training.rounds):
-            start = {key: tensor[None] for key, tensor in state.items()}
-            jobs = [made.job(start, [place], round_) for place in range(len(made.clients))]
-            sent, before = [flat(model) for model in made.train(jobs, round_)], flat(state)
-            first.append(sent[0] - before)
-            sent.append(before + cheat(steps or [0 * before], first))
-            after = sum(w * v.double() for w, v in zip(weights.values(), sent, strict=True))
-            after = (after / sum(weights.values())).float()
-            steps.append(after - before)
-            state = shaped(after)
-            recorder.add_round(dict(zip(weights, map(shaped, sent), strict=True)), weights, state)
-    return fedworth.Run(path)
+
+def stopped_in(made, rounds, solos=None):
+    with tempfile.TemporaryDirectory() as scratch:
+        with fedworth.Recorder(Path(scratch, "run"), made.initial) as recorder:
+            for client, model in (solos or {}).items():
+                recorder.add_solo(client, model, rounds=made.training.rounds)
+            for round_ in rounds:
+                recorder.add_round(*round_)
+        return stopped(fedworth.Run(Path(scratch, "run")), made.model, about_solo=bool(solos))
+
+
+def federations(data, seeds, model):
+    for split, rate, seed in itertools.product(["iid", "dirichlet-0.1"], [0.1, 2e-3], seeds):
+        made = federate(data, split, 5, MODELS[model], Training(**USUAL | {"rate": rate}), seed=seed)
+        torch.manual_seed(1000 + seed)  # not the stream that drew the initial model
+        yield made
 
 
 def cheats(data, seeds):
-    print(f"\n{'Cheats':24}  runs  flagged  refusable  others refusable")
+    print(f"\n| Of {4 * len(seeds)} runs | Every round | Last round only | 50 parameters | Honest stopped |")
     for name, cheat in CHEATS.items():
-        counts = Counter()
-        for split, rate, seed in itertools.product(["iid", "dirichlet-0.1"], [0.05, 1e-3], range(seeds)):
-            training, rows = Training(**USUAL | {"rate": rate}), min(6000, len(data.train[1]))
-            made = federate(data, split, 5, "perceptron", training, rows=rows, seed=seed)
-            torch.manual_seed(1000 + seed)  # not the stream that drew the initial model
-            with tempfile.TemporaryDirectory() as scratch:
-                signs = signs_of(with_cheat(made, cheat, Path(scratch, "run")), made.model, made.test)
-            refusable = {sign.client for sign in signs if sign.no_training}
-            flagged = any(sign.client == "cheat" for sign in signs)
-            counts.update(
-                runs=1, flagged=flagged, cheat="cheat" in refusable, others=len(refusable - {"cheat"})
-            )
-        print(
-            f"{name:24}{counts['runs']:>6}{counts['flagged']:>9}{counts['cheat']:>11}{counts['others']:>18}",
-            flush=True,
-        )
+        found = [
+            [stopped_in(made, trained_with(made, cheat, joins)) for made in federations(data, seeds, model)]
+            for model, joins in [("perceptron", 0), ("perceptron", 9), ("small", 0)]
+        ]
+        others = sum(len(clients - {"cheat"}) for runs in found for clients in runs)
+        row(name, *(sum("cheat" in clients for clients in runs) for runs in found), others)
+
+
+def further(made, state, rounds, place=0):
+    for round_ in range(rounds):
+        (state,) = one_round(made, state, [place], 100 + round_)
+    return state
+
+
+# The first client's solo model, from the federation and its global models.
+BORROWED = {
+    "The final model": lambda made, models: models[-1],
+    "The model of round 5, scaled": lambda made, models: {k: 0.9 * t for k, t in models[4].items()},
+    "The final model + 30% noise": lambda made, models: {
+        k: t + noise(t - made.initial[k], 0.3) for k, t in models[-1].items()
+    },
+    "The final model + 100% noise": lambda made, models: {
+        k: t + noise(t - made.initial[k]) for k, t in models[-1].items()
+    },
+    "The final model, tuned for 1 round": lambda made, models: further(made, models[-1], 1),
+    "The final model, tuned for 3 rounds": lambda made, models: further(made, models[-1], 3),
+}
+
+
+def solos(data, seeds):
+    print(f"\n| Solo run, of {4 * len(seeds)} | Stopped | Honest stopped |")
+    found = {name: [] for name in BORROWED}
+    for made in federations(data, seeds, "perceptron"):
+        rounds = list(trained_with(made))
+        alone = {c: further(made, made.initial, len(rounds), place) for place, c in enumerate(made.clients)}
+        for name, borrow in BORROWED.items():
+            borrowed = {"client-1": borrow(made, [aggregate for *_, aggregate in rounds])}
+            found[name].append(stopped_in(made, rounds, alone | borrowed))
+    for name, runs in found.items():
+        row(name, sum("client-1" in clients for clients in runs), sum(len(c - {"client-1"}) for c in runs))
 
 
 def cost(data):
-    """CPU time, as a part of the whole `value` call. Under `or`, the signs also pay for the inner products."""
-    print(f"\n{'Cost':34}{'game':>8}{'signs':>8}{'test hash':>11}")
-    for clients, rounds, turnout, budget in [(10, 10, 1, None), (100, 100, 0.2, 600), (1000, 10, 0.2, 4100)]:
-        training = Training(rounds, 1, 32, 0.05, turnout=turnout)
+    """CPU time, as a part of the whole `value` call."""
+    for clients, rounds, turnout, budget in [(10, 10, 1, None), (100, 20, 0.2, 600)]:
+        made = federate(data, "iid", clients, training=Training(rounds, 1, turnout=turnout), rows=10_000)
         with tempfile.TemporaryDirectory() as scratch:
-            made = federate(data, "iid", clients, training=training, rows=min(10_000, len(data.train[1])))
             run = made.record(Path(scratch, "run"))
-            for name in ["replay", "or"] if clients == 10 else ["or"]:
-                whole = seconds(fedworth.value, run, game=name, budget=budget)
-                game = GAMES[name](run, *with_simulation(run, None, None), find_metric("accuracy"), 0, "cpu")
-                signs, hashing = seconds(warning_signs, game), seconds(hash_rows, game.evaluator.test)
-                label = f"{clients} clients, {rounds} rounds, {turnout:.0%}"
-                print(f"{label:34}{name:>8}{signs / whole:>8.0%}{hashing / whole:>11.0%}", flush=True)
+            signs = seconds(warning_signs, history_of(run, made.model))
+            for game in ["auto", "blend"]:
+                whole = seconds(fedworth.value, run, game=game, budget=budget)
+                print(f"{clients} clients, {rounds} rounds, {game}: {signs:.2f} s, {signs / whole:.0%}")
 
 
 def seconds(function, *arguments, **keywords):
@@ -172,14 +228,14 @@ def seconds(function, *arguments, **keywords):
 
 
 if __name__ == "__main__":
+    tables = {table.__name__: table for table in (honest, cheats, solos)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--data", default="digits")
-    parser.add_argument("--seeds", type=int, default=3)
-    parser.add_argument("--cost", action="store_true", help="time the signs instead")
+    parser.add_argument("--only", nargs="+", choices=tables, default=tables)
+    parser.add_argument("--seeds", type=int, default=2)
+    parser.add_argument("--cost", metavar="DATA", help="time the audit instead, on mnist or a folder of it")
     arguments = parser.parse_args()
-    loaded = load_data(arguments.data)
     if arguments.cost:
-        cost(loaded)
+        cost(load_data(arguments.cost))
     else:
-        honest(loaded, arguments.seeds)
-        cheats(loaded, arguments.seeds)
+        for name in arguments.only:
+            tables[name](load_data("digits"), range(arguments.seeds))

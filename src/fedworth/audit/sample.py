@@ -75,7 +75,7 @@ class Sample:
 
 def chosen_columns(matrix: UpdateMatrix) -> State:
     """For each tensor, the flat places of some rows × columns. Small layers get as many as large ones."""
-    generator, chosen = np.random.default_rng(0), {}
+    generator, chosen = np.random.default_rng(0), State()
     room = min(_WIDTH, max(_LEAST_WIDTH, _NUMBERS // matrix.rows))
     shapes = {key: shape for key, shape in matrix.shapes.items() if shape.numel()}
     for key in sorted(shapes, key=lambda key: (shapes[key].numel(), key)):
