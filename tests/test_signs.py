@@ -87,6 +87,9 @@ ECHOES = {
     "plain": lambda steps, t: steps[-1],
     "scaled": lambda steps, t: 2.5 * steps[-1],
     "scaled by layer": lambda steps, t: (0.5 + torch.rand(())) * steps[-1],
+    "clipped": lambda steps, t: steps[-1].clamp(-steps[-1].abs().mean(), steps[-1].abs().mean()),
+    "of signs": lambda steps, t: 0.01 * steps[-1].sign(),
+    "of a mix for each layer": lambda steps, t: steps[-1] + torch.rand(()) * steps[-2:][0] / 3,
     "with fresh noise": lambda steps, t: steps[-1] + noise(0.1 * steps[-1].abs().mean(), t),
     "with the same noise": lambda steps, t: 1.5 * steps[-1] + fixed_noise(t) / 10,
     "with noise in proportion": lambda steps, t: steps[-1] * (1 + noise(0.3, t)),
@@ -256,6 +259,13 @@ def test_newcomers_with_one_class_each_are_not_stopped(tmp_path):
     inputs, labels = federations.blobs(2400, 0, classes=12)
     data = {label: (inputs[labels == label][:20], labels[labels == label][:20]) for label in range(12)}
     trained = federations.train(model, rounds=6, data=data, present=lambda client, t: client // 2 == t)
+    assert not audited(trained.record(tmp_path / "run"))
+
+
+def test_members_who_share_no_class_show_training_in_one_round(tmp_path):
+    inputs, labels = federations.blobs(400, 0)
+    data = {label: (inputs[labels == label], labels[labels == label]) for label in range(2)}
+    trained = federations.train(federations.perceptron(), rounds=1, data=data)
     assert not audited(trained.record(tmp_path / "run"))
 
 

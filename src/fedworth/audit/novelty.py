@@ -5,6 +5,7 @@ from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
+from scipy.optimize import isotonic_regression
 
 from fedworth.audit.matching import Match, basis, explained, match, match_by_layer, without
 from fedworth.audit.sample import Sample, Vectors
@@ -17,6 +18,7 @@ class Novelty(NamedTuple):
     size: float  # of the new part, in multiples of rounding
     whole: Match
     by_layer: Match  # left out where `whole` is beyond doubt
+    within: Match  # of half of each layer's rows with the other half, for a first update that needs it
     echoed: float  # the part of the update that earlier global steps explain
     repeated: float  # and that the client's own earlier updates explain
     is_signs: bool  # all its numbers have one size, as after one step of Adam, so it may well repeat
@@ -37,25 +39,32 @@ def novelty(sample: Sample, client: int, round_: int) -> Novelty:
     update = sample[[rows[round_]]][0]
     room = max(2, sample.width // 16)  # in a small model, a few vectors would explain anything
     steps = sample[[index.step for index in sample.rounds[:round_]][-min(_STEPS, room) :]]
-    last = steps[-1:] if room > len(sample.layers) else steps[:0]
-    steps = np.concatenate([steps, np.sign(last)])
     own = sample[[row for when, row in rows.items() if when < round_][-min(_OWN, room - 1) :]]
     plain = np.stack([np.ones_like(model), model, sample.models[0]][: 1 + room // 2])
-    known = basis(np.concatenate([plain, steps, own, _layers_apart(last, sample.layers)]))
+    # The latest steps count layer by layer, as a cheat may scale them.
+    apart = room // 2 // len(sample.layers) and max(1, min(_STEPS, room // 2) // len(sample.layers))
+    known = basis(np.concatenate([plain, steps, own, _layers_apart(steps[::-1][:apart], sample.layers)]))
+    new, echoed = without(update, known), explained(update, steps)
+    if sample.is_roomy and len(steps):
+        rest = update - _reshaped(steps[-1], update, sample.layers)
+        if 2 * rest @ rest < new @ new:
+            new, echoed = without(rest, known), 1 - float(rest @ rest / (update @ update))
 
     others = sample[list(islice(_latest_of_others(sample, client, round_), min(_OTHERS, room + 1)))]
-    new, theirs = without(update, known), without(others, known)
+    theirs = without(others, known)
     rounding = _ROUNDING * float(np.linalg.norm(model) + np.linalg.norm(update))
     size = float(np.linalg.norm(new)) / max(rounding, 1e-300)
     new *= size > 1
     whole = match(new, theirs[np.linalg.norm(theirs, axis=1) > rounding], 1 - len(known) / sample.width)
     by_layer = match_by_layer(new, others, sample.layers) if whole.deviations < 10 else Match()
+    needs_more = not len(own) and echoed < 0.5 and max(whole.deviations, by_layer.deviations) < 10
+    within = _match_within(new, sample.layers) if needs_more else Match()
     index = sample.rounds[round_]
     leads = 2 * index.weights[index.clients == client].sum() > index.weights.sum()
     # The steps are mostly the own work of a client that has led from the start.
-    echoed = 0 if leads and 0 in rows and size > 1 else explained(update, steps)
+    echoed = 0 if leads and 0 in rows and size > 1 else echoed
     is_signs = explained(update, np.sign(update[None])) > 0.99
-    return Novelty(size, whole, by_layer, echoed, explained(update, own), is_signs)
+    return Novelty(size, whole, by_layer, within, echoed, explained(update, own), is_signs)
 
 
 def _layers_apart(vectors: Vectors, layers: list[tuple[int, int]]) -> Vectors:
@@ -63,6 +72,22 @@ def _layers_apart(vectors: Vectors, layers: list[tuple[int, int]]) -> Vectors:
     owners = np.repeat(np.arange(len(layers)), [height * width for height, width in layers])
     apart: Vectors = vectors[:, None] * (owners == np.arange(len(layers))[:, None])
     return apart.reshape(-1, len(owners))
+
+
+def _match_within(new: Vectors, layers: list[tuple[int, int]]) -> Match:
+    parts = np.split(new, np.cumsum([height * width for height, width in layers])[:-1])
+    centred = np.concatenate([part - part.mean() for part in parts])
+    odd = np.concatenate([np.repeat(np.arange(height) % 2, width) for height, width in layers])
+    return match_by_layer(centred * odd, (centred * (1 - odd))[None], layers)
+
+
+def _reshaped(step: Vectors, update: Vectors, layers: list[tuple[int, int]]) -> Vectors:
+    """The nearest that clipping, rounding or thinning out each layer of `step` comes to `update`."""
+    fitted = np.empty_like(update)
+    for layer in np.split(np.arange(len(step)), np.cumsum([height * width for height, width in layers])[:-1]):
+        order = layer[step[layer].argsort()]
+        fitted[order] = isotonic_regression(update[order]).x
+    return fitted
 
 
 def _latest_of_others(sample: Sample, client: int, round_: int) -> Iterator[int]:

@@ -63,12 +63,18 @@ def examine(sample: Sample) -> dict[int, list[Novelty]]:
 
 def verdicts(sample: Sample, examined: dict[int, list[Novelty]]) -> dict[int, Verdict]:
     """The clients that fail the test."""
-    if sample.is_roomy:
-        failed = [c for c, updates in examined.items() if _fails(updates, len(sample.sent[c]))]
-    else:
-        sizes = [median(update.size for update in updates) for updates in examined.values()]
-        # With tiny steps, what is new in honest updates is lost in rounding as well.
-        failed = [c for c, updates in examined.items() if _fails_in_small_model(updates, median(sizes) > 30)]
+    sizes = [median(update.size for update in updates) for updates in examined.values()]
+    # With tiny steps, what is new in honest updates is lost in rounding as well.
+    news_shows = bool(sizes) and median(sizes) > 30
+    failed = [
+        client
+        for client, updates in examined.items()
+        if (
+            _fails(updates, len(sample.sent[client]), news_shows)
+            if sample.is_roomy
+            else _fails_in_small_model(updates, news_shows)
+        )
+    ]
     found: dict[int, Verdict] = {}
     for client in failed:
         updates = examined[client]
@@ -79,9 +85,12 @@ def verdicts(sample: Sample, examined: dict[int, list[Novelty]]) -> dict[int, Ve
     return found
 
 
-def _fails(updates: Sequence[Novelty], sent: int) -> bool:
+def _fails(updates: Sequence[Novelty], sent: int, news_shows: bool) -> bool:
     if _matches_others(updates, sent):
         return _mostly([update.is_echo_like for update in updates]) and _only_reshapes(updates)
+    # A client whose classes nobody else holds matches nobody, but a gradient's rows match each other.
+    if updates[0].within.deviations > 6:
+        return _mostly([u.is_echo_like or (news_shows and u.size <= 1) for u in updates], least=1)
     return any(u.whole.directions or u.by_layer.directions or u.size <= 1 for u in updates)
 
 
