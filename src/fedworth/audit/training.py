@@ -89,7 +89,7 @@ def _fails(updates: Sequence[Novelty], sent: int, news_shows: bool) -> bool:
     if _matches_others(updates, sent):
         return _mostly([update.is_echo_like for update in updates]) and _only_reshapes(updates)
     # A client whose classes nobody else holds matches nobody, but a gradient's rows match each other.
-    if updates[0].within.deviations > 6:
+    if beats_chance([updates[0].within], 4):
         return _mostly([u.is_echo_like or (news_shows and u.size <= 1) for u in updates], least=1)
     return any(u.whole.directions or u.by_layer.directions or u.size <= 1 for u in updates)
 
