@@ -190,6 +190,15 @@ def test_a_huge_update_with_a_tiny_weight_hides_nobody_else(tmp_path, weight):
     assert found(audited(trained.record(tmp_path / "run"))) == [("y", "unproven", True)]
 
 
+def test_a_huge_update_does_not_make_the_others_too_small_to_compare_with(tmp_path):
+    generator, state = torch.Generator().manual_seed(0), {"w": torch.zeros(300)}
+    shared, *own = torch.randn(4, 300, generator=generator)
+    models = {"a": {"w": shared + own[0]}, "b": {"w": shared + own[1]}, "z": {"w": 1e25 * own[2]}}
+    with fedworth.Recorder(tmp_path / "run", state, server="other") as recorder:
+        recorder.add_round(models, dict.fromkeys(models, 1), {"w": shared})
+    assert found(audited(tmp_path / "run")) == [("z", "unproven", True)]
+
+
 def test_copies_in_one_round_are_both_shown_and_both_paid(trained, tmp_path):
     def copy(number, models, weights, before):
         models["d"] = {k: before[k] + 1.5 * (t - before[k]) + noise(1e-5, t) for k, t in models["a"].items()}

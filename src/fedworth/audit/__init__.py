@@ -21,7 +21,7 @@ def warning_signs(history: History) -> tuple[Sign, ...]:
         The signs, with those that can stop `pay` first.
     """
     sample, places = Sample.of(history), {client: place for place, client in enumerate(history.clients)}
-    signs = list(training_signs(history, sample))
+    signs = list(training_signs(history, sample)) if sample.layers else []
     idle = [places[sign.client] for sign in signs if sign.no_training]
     signs += [*copies(history, sample, idle), *solo_signs(history, sample), *odd_weights(history)]
     return tuple(sorted(signs, key=lambda sign: (not sign.can_stop_pay, places[sign.client])))

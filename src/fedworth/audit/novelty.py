@@ -5,12 +5,14 @@ from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 from scipy.optimize import isotonic_regression
 
 from fedworth.audit.matching import Match, basis, explained, match, match_by_layer, without
 from fedworth.audit.sample import Sample, Vectors
 
 _STEPS, _OWN, _OTHERS = 32, 16, 32  # the latest global steps, own updates and others' updates
+_FEWEST_TO_RESHAPE = 32  # numbers in an average layer: fewer could be reshaped into anything
 _ROUNDING = 2e-7  # of a model's length: more than float32 leaves
 
 
@@ -42,20 +44,19 @@ def novelty(sample: Sample, client: int, round_: int) -> Novelty:
     own = sample[[row for when, row in rows.items() if when < round_][-min(_OWN, room - 1) :]]
     plain = np.stack([np.ones_like(model), model, sample.models[0]][: 1 + room // 2])
     # The latest steps count layer by layer, as a cheat may scale them.
-    apart = room // 2 // len(sample.layers) and max(1, min(_STEPS, room // 2) // len(sample.layers))
+    apart = min(room // 2, max(_STEPS, len(sample.layers))) // len(sample.layers)
     known = basis(np.concatenate([plain, steps, own, _layers_apart(steps[::-1][:apart], sample.layers)]))
     new, echoed = without(update, known), explained(update, steps)
-    if sample.is_roomy and len(steps):
+    if sample.is_roomy and len(steps) and sample.width > _FEWEST_TO_RESHAPE * len(sample.layers):
         rest = update - _reshaped(steps[-1], update, sample.layers)
         if 2 * rest @ rest < new @ new:
             new, echoed = without(rest, known), 1 - float(rest @ rest / (update @ update))
 
     others = sample[list(islice(_latest_of_others(sample, client, round_), min(_OTHERS, room + 1)))]
     theirs = without(others, known)
-    rounding = _ROUNDING * float(np.linalg.norm(model) + np.linalg.norm(update))
-    size = float(np.linalg.norm(new)) / max(rounding, 1e-300)
+    size = float(_in_roundings(new, update, model))
     new *= size > 1
-    whole = match(new, theirs[np.linalg.norm(theirs, axis=1) > rounding], 1 - len(known) / sample.width)
+    whole = match(new, theirs[_in_roundings(theirs, others, model) > 1], 1 - len(known) / sample.width)
     by_layer = match_by_layer(new, others, sample.layers) if whole.deviations < 10 else Match()
     needs_more = not len(own) and echoed < 0.5 and max(whole.deviations, by_layer.deviations) < 10
     within = _match_within(new, sample.layers) if needs_more else Match()
@@ -67,16 +68,28 @@ def novelty(sample: Sample, client: int, round_: int) -> Novelty:
     return Novelty(size, whole, by_layer, within, echoed, explained(update, own), is_signs)
 
 
+def _in_roundings(parts: Vectors, updates: Vectors, model: Vectors) -> Vectors:
+    """The length of a part of each update, over what rounding leaves in that update."""
+    rounding = _ROUNDING * (np.linalg.norm(model) + np.linalg.norm(updates, axis=-1))
+    sizes: Vectors = np.linalg.norm(parts, axis=-1) / np.maximum(rounding, 1e-300)
+    return sizes
+
+
+def _places(layers: list[tuple[int, int]]) -> list[NDArray[np.intp]]:
+    ends = np.cumsum([height * width for height, width in layers])
+    return np.split(np.arange(ends[-1]), ends[:-1])
+
+
 def _layers_apart(vectors: Vectors, layers: list[tuple[int, int]]) -> Vectors:
     """Each vector once for each layer, with zeros in the other layers."""
-    owners = np.repeat(np.arange(len(layers)), [height * width for height, width in layers])
-    apart: Vectors = vectors[:, None] * (owners == np.arange(len(layers))[:, None])
-    return apart.reshape(-1, len(owners))
+    apart = np.zeros((len(vectors), len(layers), vectors.shape[1]))
+    for number, layer in enumerate(_places(layers)):
+        apart[:, number, layer] = vectors[:, layer]
+    return apart.reshape(-1, vectors.shape[1])
 
 
 def _match_within(new: Vectors, layers: list[tuple[int, int]]) -> Match:
-    parts = np.split(new, np.cumsum([height * width for height, width in layers])[:-1])
-    centred = np.concatenate([part - part.mean() for part in parts])
+    centred = np.concatenate([new[layer] - new[layer].mean() for layer in _places(layers)])
     odd = np.concatenate([np.repeat(np.arange(height) % 2, width) for height, width in layers])
     return match_by_layer(centred * odd, (centred * (1 - odd))[None], layers)
 
@@ -84,7 +97,7 @@ def _match_within(new: Vectors, layers: list[tuple[int, int]]) -> Match:
 def _reshaped(step: Vectors, update: Vectors, layers: list[tuple[int, int]]) -> Vectors:
     """The nearest that clipping, rounding or thinning out each layer of `step` comes to `update`."""
     fitted = np.empty_like(update)
-    for layer in np.split(np.arange(len(step)), np.cumsum([height * width for height, width in layers])[:-1]):
+    for layer in _places(layers):
         order = layer[step[layer].argsort()]
         fitted[order] = isotonic_regression(update[order]).x
     return fitted
