@@ -23,7 +23,7 @@ test-frameworks:
 	$(FRAMEWORKS)/pip install --quiet --constraint constraints.txt ".[dev,flower,nvflare,ray]" lifelines
 	cd "$$(mktemp -d)" && "$(FRAMEWORKS)/fedworth" demo
 	$(FRAMEWORKS)/pytest -m "" tests/test_output_shapes.py::test_the_c_index_is_that_of_lifelines \
-		tests/test_flower*.py tests/test_nvflare.py tests/test_deployments.py tests/test_cluster.py
+		tests/test_flower*.py tests/test_nvflare*.py tests/test_deployments.py tests/test_cluster.py
 
 install: .venv/installed
 

@@ -4,16 +4,23 @@ import copy
 import re
 import runpy
 import shutil
+import sys
 from decimal import Decimal
+from functools import cache
 from importlib.util import find_spec
+from itertools import permutations
+from types import SimpleNamespace
 
+import joblib
 import pytest
 import torch
+from sklearn.datasets import load_digits
 
 import fedworth
 from fedworth import Run
 from fedworth.aggregation.check import averaged_keys, check_aggregates
-from fedworth.run.servers import FedAdam
+from fedworth.integrations.pickles import load_torch
+from fedworth.run.servers import FedAdam, Other
 from tests.deployments import EXAMPLES, HERE, run_script
 from tests.federations import mean
 
@@ -48,7 +55,7 @@ def simulate(kind, folder):
     for script in (*(HERE / "nvflare").glob("*.py"), EXAMPLES / "nvflare" / "task.py"):
         shutil.copy(script, folder)
     run_script(folder / "drive.py", kind, folder=folder)
-    return torch.load(folder / "final.pt")["model"]
+    return joblib.load(folder / "final") if kind == "sklearn" else load_torch(folder / "final")["model"]
 
 
 @pytest.fixture(scope="module")
@@ -79,6 +86,93 @@ def test_nvflare_with_a_server_optimiser(tmp_path):
     assert run.server == FedAdam(rate=0.05, beta_2=0.999, tau=1e-8, correction="torch")
     assert [round_.weights for round_ in run.rounds] == [{"site-1": 600, "site-2": 900, "site-3": 300}] * 3
     check_aggregates(run, averaged_keys(run))
+
+
+@pytest.fixture
+def federate(monkeypatch):
+    """The stateful clients' training in a plain loop, with everything about them fresh."""
+    task = runpy.run_path(str(EXAMPLES / "nvflare" / "task.py"))
+    monkeypatch.setitem(sys.modules, "task", SimpleNamespace(**task))
+
+    def federate(numbers, scaffold=False):
+        stateful = runpy.run_path(str(HERE / "nvflare" / "stateful.py"))
+        members, model = [stateful["Member"](number) for number in numbers], task["Perceptron"]().state_dict()
+        variates = {key: torch.zeros_like(tensor) for key, tensor in model.items()} if scaffold else None
+        rows = {place: len(member.labels) for place, member in enumerate(members)}
+        for _ in range(3):
+            models, changes = zip(*(member.train(model, variates) for member in members), strict=True)
+            model = mean(dict(enumerate(models)), rows)
+            for key in variates or ():
+                change = sum(rows[place] * changes[place][key] for place in rows) / sum(rows.values())
+                variates[key] = variates[key] + torch.as_tensor(change)
+        return model
+
+    federate.model, federate.test = task["Perceptron"](), task["test_set"]()
+    return federate
+
+
+def assert_close(model, expected):
+    torch.testing.assert_close(dict(model), dict(expected), rtol=0, atol=1e-4, check_dtype=False)
+
+
+def misplaced(result, federate, **options):
+    """The part of a pot that goes to other sites than it would by retraining every coalition."""
+    inputs, labels = federate.test
+
+    @cache
+    def accuracy(members):
+        if not members:
+            return result.nobody
+        federate.model.load_state_dict(federate(sorted(members), **options))
+        return (federate.model(inputs).argmax(1) == labels).double().mean().item()
+
+    values = torch.zeros(3)
+    for order in permutations(range(3)):
+        for place, member in enumerate(order):
+            values[member] += accuracy(frozenset(order[: place + 1])) - accuracy(frozenset(order[:place]))
+    paid = torch.tensor([float(amount) for amount in fedworth.pay(result, "100.00").amounts.values()])
+    return (paid / 100 - values.clamp(0) / values.clamp(0).sum()).abs().sum() / 2
+
+
+@nvflare
+@pytest.mark.frameworks
+def test_nvflare_with_scaffold(tmp_path, federate):
+    final, run = simulate("scaffold", tmp_path), Run(tmp_path / "run")
+    assert_close(final, federate(range(3), scaffold=True))
+    for member in range(3):
+        assert_close(run.solo_model(f"site-{member + 1}"), federate([member], scaffold=True))
+    result = fedworth.value(run, federate.model, federate.test)
+    assert (run.server, result.game) == (Other(), "blend")
+    assert misplaced(result, federate, scaffold=True) < 0.05  # blend is 3.6% off here
+
+
+@nvflare
+@pytest.mark.frameworks
+def test_nvflare_with_no_central_test_set(tmp_path, federate):
+    """The second site's script dies in its last solo round, and the third's has a process of its own."""
+    final, run = simulate("sites", tmp_path), Run(tmp_path / "run")
+    assert_close(final, federate(range(3)))
+    assert [run.solos[site][-1].rounds for site in run.clients] == [3, 2, 3]
+    assert_close(run.solo_model("site-3"), federate([2]))
+    result = fedworth.Result.load(tmp_path / "result.json")
+    central = fedworth.value(run, federate.model, federate.test, baseline="initial")
+    assert (result.everyone, result.test_rows) == (pytest.approx(central.everyone), central.test_rows)
+    assert result.alone == pytest.approx(central.alone)
+    assert result.values == pytest.approx(central.values, abs=0.02)
+    assert misplaced(result, federate) < 0.03
+
+
+@nvflare
+@pytest.mark.frameworks
+def test_nvflare_with_scikit_learn(tmp_path):
+    final, run = simulate("sklearn", tmp_path), Run(tmp_path / "run")
+    assert_close(run.latest(), {key: torch.as_tensor(array) for key, array in final.items()})
+    inputs, labels = (part[3::4] for part in load_digits(return_X_y=True))
+    result = fedworth.value(run, lambda w, x: x @ w["coef"].T + w["intercept"], (inputs / 16, labels))
+    assert min(result.alone["site-1"], result.alone["site-2"]) > 0.8 > 0.3 > result.alone["site-3"]
+    amounts = fedworth.pay(result, "100.00").amounts
+    assert sum(amounts.values()) == 100
+    assert amounts["site-3"] < 3
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""The NVFlare component, fed the events of a FedAvg controller. test_deployments.py runs the real thing."""
+"""The NVFlare component, fed the events of a FedAvg controller. test_nvflare_jobs.py runs real ones."""
 
 from types import SimpleNamespace
 
@@ -10,7 +10,7 @@ pytest.importorskip("nvflare")
 
 from nvflare.apis.dxo import DXO, DataKind
 from nvflare.apis.event_type import EventType
-from nvflare.apis.fl_constant import FLContextKey
+from nvflare.apis.fl_constant import FLContextKey, ServerCommandKey
 from nvflare.app_common.abstract.fl_model import FLModel
 from nvflare.app_common.app_constant import AppConstants as Keys
 from nvflare.app_common.app_event_type import AppEventType as Events
@@ -21,7 +21,7 @@ from nvflare.job_config.api import FedJob
 from fedworth import FedworthError, Run
 from fedworth.aggregation.check import check_aggregates
 from fedworth.integrations.nvflare import RunRecorder, record
-from fedworth.integrations.nvflare.rules import rule_of
+from fedworth.integrations.nvflare.rules import survey
 from fedworth.run.servers import FedAdagrad, FedAvgM
 
 
@@ -52,6 +52,8 @@ class Server:
         )
         for client, (update, steps) in updates.items():
             result = DXO(DataKind.WEIGHT_DIFF, update, {"NUM_STEPS_CURRENT_ROUND": steps}).to_shareable()
+            if client != "b":  # a filter may have lost the server's word for who sent it
+                result.set_header(ServerCommandKey.FL_CLIENT, SimpleNamespace(name=client))
             props = {Keys.TRAINING_RESULT: result, Keys.AGGREGATION_ACCEPTED: client != "rejected"}
             self.fire(Events.AFTER_CONTRIBUTION_ACCEPT, props, client)
         self.fire(Events.BEFORE_AGGREGATION)
@@ -77,7 +79,7 @@ def test_only_what_was_averaged_is_recorded_and_a_restart_resumes(tmp_path):
     latest = filled(2, ["w"]) | filled(0, ["local"])
     run = Server(tmp_path / "run", latest, secure=True, resume=True).round(*GOOD).end()
     assert [round_.weights for round_ in run.rounds] == [{"a": 1, "b": 3}, {}, *[{"a": 1, "b": 3}] * 2]
-    assert [round_.authenticated for round_ in run.rounds[2:]] == [set(), {"a", "b"}]
+    assert [round_.authenticated for round_ in run.rounds[2:]] == [set(), {"a"}]
     assert (run.changed_keys(), run.incomplete) == (["w"], None)
     check_aggregates(run, ["w", "local"])
 
@@ -102,8 +104,8 @@ def optimiser(name, schedule=None, **settings):
 
 
 def test_server_optimisers_are_recognised():
-    assert rule_of([optimiser("SGD", lr=0.5, momentum=0.6)]) == FedAvgM(rate=0.5, momentum=0.6)
-    assert rule_of([optimiser("Adagrad"), torch.nn.ReLU()]) == FedAdagrad(rate=0.01, tau=1e-10)
+    assert survey([optimiser("SGD", lr=0.5, momentum=0.6)]) == (FedAvgM(rate=0.5, momentum=0.6), [])
+    assert survey([optimiser("Adagrad"), torch.nn.ReLU()]) == (FedAdagrad(rate=0.01, tau=1e-10), [])
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""FedAvg on scikit-learn's digits in NVFlare's simulator, then payouts.
+"""Solo runs and FedAvg on scikit-learn's digits in NVFlare's simulator, then payouts.
 
 python job.py [RUN]
 """
@@ -17,7 +17,7 @@ from fedworth.integrations.nvflare import record
 run, model = sys.argv[1] if len(sys.argv) > 1 else "run", task.Perceptron()
 script = str(Path(__file__).with_name("client.py"))
 recipe = FedAvgRecipe(name="digits", model=model, min_clients=3, num_rounds=3, train_script=script)
-record(recipe, run)
+record(recipe, run, solo=True)
 with tempfile.TemporaryDirectory() as workspace:
     recipe.execute(SimEnv(num_clients=3, workspace_root=workspace))
 
