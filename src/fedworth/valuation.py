@@ -15,6 +15,7 @@ import torch
 from fedworth.architectures import ARCHITECTURES
 from fedworth.audit import warning_signs
 from fedworth.audit.non_finite import non_finite_signs
+from fedworth.audit.sites import favouring_sites
 from fedworth.clients import Client
 from fedworth.errors import FedworthError, choose
 from fedworth.estimators import Estimator, Game, GameSpec, Plan
@@ -226,7 +227,11 @@ def with_scores_alone(
 
 
 def signs(game: RecordedGame, result: Result) -> tuple[Sign, ...]:
-    return (*warning_signs(game.history), *non_finite_signs(result))
+    return (
+        *warning_signs(game.history),
+        *non_finite_signs(result),
+        *favouring_sites(result, game.scorer.site_rows),
+    )
 
 
 def _notes(run: Run, policy: Policy) -> Iterator[str]:

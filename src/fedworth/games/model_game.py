@@ -24,6 +24,7 @@ class Scorer(Protocol):
     folds: int
     classes: tuple[int, ...]
     sites: tuple[str, ...]
+    site_rows: dict[str, float]
     batch: int  # the most models worth asking for at once
     shares_work: bool  # between the models of a batch, which makes a score depend slightly on the batch
 

@@ -17,6 +17,7 @@ SIGNS = {
     "weight-jump": "Weight jump",
     "weight-outlier": "Weight out of line",
     "non-finite": "Score not finite",
+    "site-bias": "Site favours its owner",
 }
 
 

@@ -13,7 +13,15 @@ class Sign(Record):
 
     client: Client
     kind: Literal[
-        "no-update", "unproven", "echo", "copy", SoloKind, "weight-jump", "weight-outlier", "non-finite"
+        "no-update",
+        "unproven",
+        "echo",
+        "copy",
+        SoloKind,
+        "weight-jump",
+        "weight-outlier",
+        "non-finite",
+        "site-bias",
     ]
     evidence: str  # names no other client, so the client's own statement can show it
     other: Client | None = None  # whose updates it matches

@@ -35,6 +35,7 @@ class OutputScorer:
         self.model, self.survey, self.spec, self.task = model, survey, metric, survey.task
         self.test, self.metric = self.task.test, metric.build(self.task)
         self.folds, self.classes = self.metric.fold_count, self.metric.classes
+        self.site_rows: dict[str, float] = {}
         layout = self.task.layout
         self.provenance = Provenance(
             metric=metric.name,

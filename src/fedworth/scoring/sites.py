@@ -40,8 +40,8 @@ class EvaluateScorer:
         self._sign = 1 if higher_is_better else -1
 
         replies = list(self._replies(ends))
-        self._rows = self._find_sites(replies)
-        self.sites = tuple(self._rows)
+        self.site_rows = self._find_sites(replies)
+        self.sites = tuple(self.site_rows)
         self.ends = torch.stack([self._columns(reply) for reply in replies])
         for name, scores in zip(("initial", "final"), self.ends, strict=True):
             if not scores.isfinite().all():
@@ -55,7 +55,7 @@ class EvaluateScorer:
             metric=metric,
             metric_built_in=False,
             higher_is_better=higher_is_better,
-            test_rows=round(sum(self._rows.values())) or None,
+            test_rows=round(sum(self.site_rows.values())) or None,
             evaluator="evaluate",
             device="cpu",
             notes=(_NO_ROWS, *left_out),
@@ -68,7 +68,7 @@ class EvaluateScorer:
         return _COST
 
     def ingredients(self) -> Iterator[object]:
-        yield from (self.ends, self._rows)
+        yield from (self.ends, self.site_rows)
 
     def chance(self) -> None:
         """There are no labels to make a constant prediction from."""
@@ -109,12 +109,12 @@ class EvaluateScorer:
                 return torch.tensor([self._sign * float(reply)], dtype=torch.float64)
         answers = {str(site): answer for site, answer in reply.items()} if isinstance(reply, Mapping) else {}
         scores = []
-        for site in sorted((self._rows.keys() | answers.keys()) - self._without):
-            (score, rows), before = _site_score(site, answers.get(site)), self._rows.get(site, 0)
+        for site in sorted((self.site_rows.keys() | answers.keys()) - self._without):
+            (score, rows), before = _site_score(site, answers.get(site)), self.site_rows.get(site, 0)
             if rows != before:
                 raise _dropped_out(site, f"had {before:,g} test rows, and now has {rows:,g}")
             scores += [self._sign * score] * bool(rows)
-        shares = normalised(torch.tensor(list(self._rows.values()), dtype=torch.float64))
+        shares = normalised(torch.tensor(list(self.site_rows.values()), dtype=torch.float64))
         parts = shares * torch.tensor(scores, dtype=torch.float64)
         return torch.cat([parts.sum(0, keepdim=True), parts])
 
