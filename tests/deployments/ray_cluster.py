@@ -1,9 +1,11 @@
-"""Value on two Ray nodes and locally, and print both."""
+"""Value on two Ray nodes and locally, and save both."""
 
 import json
 import os
 import signal
+import socket
 import time
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -11,53 +13,120 @@ import ray
 from ray.cluster_utils import Cluster
 
 import fedworth
+from fedworth.cli import main
 from fedworth.estimators import Game, GameSpec
 from fedworth.games import GAMES
 from fedworth.simulation import Retrain, Training, federate
 
 HERE = Path.cwd()
+MODEL = """
+import torch
+from layers import product
+
+class Own(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.w = torch.nn.Parameter(torch.zeros(5))
+
+    def forward(self, inputs):
+        return product(inputs, self.w)
+"""
 
 
 class Fragile(Game):
-    """Logs who builds it and who scores it, and kills the second worker to score."""
+    """Logs who builds it, and kills the second worker to score."""
 
-    clients, batch = tuple(range(8)), 16
+    clients, batch, reads_files = tuple(range(8)), 16, True
 
-    def __init__(self, remote=False):
-        self.remote = remote
+    def __init__(self, file=None):
+        self.file = file
 
     def spec(self):
         def build(folder, device):
             with (HERE / "builds").open("a") as log:
-                print(os.getpid(), ray.get_runtime_context().get_node_id(), file=log)
-            return Fragile(remote=True)
+                node, copy = ray.get_runtime_context().get_node_id(), (folder / "updates").stat()
+                print(os.getpid(), node, copy.st_ino, folder, file=log)
+            return Fragile(folder / "updates")
 
-        return GameSpec(build)
+        (HERE / "updates").write_text("private")
+        return GameSpec(build, (HERE / "updates",))
 
     def scores(self, coalitions):
-        if self.remote:
+        if self.file:
             time.sleep(0.3)
+            assert self.file.read_text() == "private"
             if len((HERE / "builds").read_text().splitlines()) > 1 and not (HERE / "killed").exists():
                 (HERE / "killed").touch()
                 os.kill(os.getpid(), signal.SIGKILL)
         return np.sqrt(coalitions @ np.arange(8.0))[:, None]
 
 
-cluster = Cluster(
-    True, head_node_args={"num_cpus": 1, "include_dashboard": False, "object_store_memory": 2**27}
-)
-cluster.add_node(num_cpus=1, object_store_memory=2**27)
-found = {"killed": [fedworth.shapley(Fragile(), cluster=where).values for where in (None, cluster.address)]}
+def compare(name, value, *inputs, on=True, **options):
+    found[name] = [value(*inputs, cluster=where, **options).values for where in (None, on)]
+
+
+def watched_wait(running, wait=ray.wait, **options):
+    """The nodes come only once work is waiting for them, as an autoscaler's do."""
+    for _ in range(0 if in_flight else 2):
+        cluster.add_node(num_cpus=1, **SMALL)
+    in_flight.append(len(running))
+    return wait(running, **options)
+
+
+with socket.create_server(("127.0.0.1", 0)) as free:
+    port = free.getsockname()[1]
+SMALL, found, in_flight = {"object_store_memory": 2**27}, {}, []
+head = {"num_cpus": 0, "include_dashboard": False, "ray_client_server_port": port}
+cluster = Cluster(True, head_node_args=head | SMALL)
+ray.wait, wait = watched_wait, ray.wait
+compare("killed", fedworth.shapley, Fragile(), on=cluster.address)
+ray.wait = wait
+(HERE / "in_flight.json").write_text(json.dumps(in_flight))
+compare("from a laptop", fedworth.shapley, lambda s: s @ [1.0, 2, 4], 3, on=f"ray://127.0.0.1:{port}")
 
 ray.init(address=cluster.address)
-for model in ("perceptron", "cnn"):
-    federation = federate("digits", "shards", 4, model, Training(rounds=2, epochs=1, rate=0.1))
+for model, games in [("perceptron", GAMES.keys() - {"blend"}), ("cnn", ["replay"])]:
+    federation = federate("digits", "shards", 3, model, Training(rounds=2, epochs=1, rate=0.1))
     run = federation.record(model)
-    found[f"retrain {model}"] = [
-        fedworth.shapley(Retrain(federation), cluster=on).values for on in (None, True)
-    ]
-    for game in GAMES:
-        found[f"{game} {model}"] = [fedworth.value(run, game=game, cluster=on).values for on in (None, True)]
+    compare(f"retrain {model}", fedworth.shapley, Retrain(federation))
+    for game in games:
+        compare(f"{game} {model}", fedworth.value, run, game=game)
+
+random = np.random.default_rng(0)
+x, truth, sizes = random.normal(size=(200, 5)), random.normal(size=5), {"a": 3, "b": 2, "c": 1}
+y, sent = (x @ truth > 0).astype(int), {name: {"w": truth + random.normal(size=5)} for name in sizes}
+final = np.average([model["w"] for model in sent.values()], 0, [*sizes.values()])
+with fedworth.Recorder("solo", {"w": np.zeros(5)}) as recorder:
+    for name in sizes:
+        recorder.add_solo(name, {"w": sent[name]["w"] + 0.1}, rounds=1)
+    recorder.add_round(sent, sizes, {"w": final})
+
+
+def at_sites(weights):
+    hits = (x @ weights["w"] > 0) == y
+    return {"a": (hits[:50].mean(), 50), "b": (hits[50:].mean(), 150)}
+
+
+for game in ("replay", "blend"):
+    compare(f"predict {game}", fedworth.value, "solo", lambda w, rows: rows @ w["w"], (x, y), game=game)
+    compare(f"evaluate {game}", fedworth.value, "solo", evaluate=at_sites, game=game)
+alone = {name: x @ model["w"] for name, model in sent.items()}
+compare("predictions", fedworth.value_predictions, alone, x @ final, y, sizes)
+
+
+def from_the_command_line(cluster):
+    command = "value solo --model own/model.py:Own --test test.npz --out result.json --overwrite"
+    with suppress(SystemExit):
+        main([*command.split(), *["--cluster", "auto"] * bool(cluster)])
+    return fedworth.Result.load(Path("result.json").replace("last.json"))
+
+
+Path("own").mkdir()
+Path("own/model.py").write_text(MODEL)
+Path("own/layers.py").write_text("def product(a, b):\n    return a @ b\n")
+np.savez("test.npz", x=x, y=y)
+compare("a class in a file", from_the_command_line)
+
 try:
     fedworth.shapley(lambda coalitions: [1, 2], 4, cluster=True)
 except fedworth.FedworthError as refusal:
