@@ -68,6 +68,7 @@ def test_a_shared_copy_has_no_name_and_outlives_its_writer(tmp_path, monkeypatch
         first.__exit__(None, None, None)
         assert ((second / "round").read_bytes(), written) == (b"private", [7])
         assert all(path.is_dir() or path.is_symlink() for path in tmp_path.rglob("*"))
+    assert not list(tmp_path.iterdir())
 
 
 def test_tensors_from_the_drivers_gpu_load_on_a_cpu_worker(monkeypatch):

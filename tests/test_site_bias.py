@@ -48,8 +48,8 @@ def test_sites_that_agree_or_all_favour_their_owners_get_none(valued):
     assert not flagged(valued(with_favour(0, 0, 0, 0) + np.array([0, 2, 0, 0])))  # all prefer b
 
 
-def test_an_odd_site_whose_owner_the_others_mark_down_gets_none(valued):
-    points = with_favour(0, 2, 0, 0)
+def test_an_odd_site_whose_owner_the_others_mark_down_as_far_gets_none(valued):
+    points = with_favour(0, 1, 0, 0)
     points[[0, 2, 3], 1] = 0
     assert not flagged(valued(points))
 

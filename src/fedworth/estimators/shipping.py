@@ -89,8 +89,7 @@ def node_copy(name: str, files: Mapping[str, Callable[[IO[bytes]], object]]) -> 
             resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
             held = stack.enter_context(ExitStack())  # closed last, so that no link outlives its file
             node = Path(tempfile.gettempdir(), f"fedworth-{name}")
-            node.mkdir(mode=0o700, exist_ok=True)
-            folder = Path(stack.enter_context(tempfile.TemporaryDirectory(dir=node)))
+            folder = stack.enter_context(_folder_in(node))
             with ExitStack() as locked:
                 locked.callback(os.close, lock := os.open(node, os.O_RDONLY))
                 fcntl.flock(lock, fcntl.LOCK_EX)
@@ -99,6 +98,23 @@ def node_copy(name: str, files: Mapping[str, Callable[[IO[bytes]], object]]) -> 
                     opened = held.enter_context(_shared([peer / file_name for peer in peers], write))
                     (folder / file_name).symlink_to(f"/proc/{os.getpid()}/fd/{opened.fileno()}")
         yield folder
+
+
+@contextmanager
+def _folder_in(node: Path) -> Iterator[Path]:
+    """The last worker to leave removes `node`, perhaps just as another comes."""
+    own = None
+    while own is None:
+        with suppress(FileExistsError):
+            node.mkdir(mode=0o700)
+        with suppress(FileNotFoundError):
+            own = tempfile.TemporaryDirectory(dir=node)
+    try:
+        yield Path(own.name)
+    finally:
+        own.cleanup()
+        with suppress(OSError):
+            node.rmdir()
 
 
 def _shared(links: list[Path], write: Callable[[IO[bytes]], object]) -> IO[bytes]:
