@@ -131,9 +131,7 @@ class OutputScorer:
 
     def _in_groups(self, count: int, at_once: int, blocks: Callable[[slice], Iterator[Block]]) -> Tensor:
         """Score `count` models in groups of equal size, few enough that their states fit."""
-        at_once = min(
-            at_once, _STATE_NUMBERS // math.prod(self.metric.state_shape) // (1 + 3 * bool(self.classes))
-        )
+        at_once = min(at_once, _STATE_NUMBERS // (math.prod(self.metric.state_shape) * self.metric.copies))
         size = math.ceil(count / math.ceil(count / max(1, at_once)))
         groups = [slice(start, min(count, start + size)) for start in range(0, count, size)]
         return torch.cat([self._scores(group.stop - group.start, blocks(group)) for group in groups])

@@ -43,6 +43,7 @@ class Metric(ABC):
     whole_rows = False  # whether it takes a batch's outputs as [models, rows, ...], as the model gave them
     classes: tuple[int, ...] = ()  # those that the score is broken down by
     state_shape: tuple[int, ...]  # for one model
+    copies = 4  # of the state, in effect, that `compute` holds
 
     def __init__(self, task: Task) -> None:
         self.task, self.fold_count = task, task.test.fold_count
@@ -71,7 +72,7 @@ class Metric(ABC):
 
     def keep(self, *shape: int) -> None:
         """Have the state hold outputs themselves."""
-        self.state_shape, self.state_dtype = shape, self.task.dtype
+        self.state_shape, self.state_dtype, self.copies = shape, self.task.dtype, 1
         if math.prod(shape) > MOST_KEPT:
             raise FedworthError(
                 f"The metric {self.name} must hold {math.prod(shape):,} outputs at once, over the limit of "
