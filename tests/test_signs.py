@@ -124,8 +124,12 @@ def test_one_round_of_training_does_not_excuse_echoes_after_it(tmp_path):
 
 @pytest.mark.parametrize(
     ("cheat", "kind"),
-    [(None, None), (NOISES["faint noise"], "unproven"), (NOISES["the same noise"], "unproven")]
-    + [(ECHOES["with fresh noise"], "echo")],
+    [
+        (None, None),
+        (NOISES["faint noise"], "unproven"),
+        (NOISES["the same noise"], "unproven"),
+        (ECHOES["with fresh noise"], "echo"),
+    ],
 )
 def test_a_linear_model_of_21_parameters(tmp_path, cheat, kind):
     def loss(outputs, labels):

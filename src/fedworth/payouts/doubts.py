@@ -85,7 +85,7 @@ class Doubts:
             signs = [
                 sign
                 for sign in ([] if member in rulings else self.idle.get(member, []))
-                # Unless a solo run has measured it, one that may be honest gets no 0 before someone has looked.
+                # One that may be honest gets no 0 before someone has looked, unless a solo run measured it.
                 if (units > trifle if sign.noisy_solo else units or sign.kind == "unproven")
             ]
             if str(member) not in policy.rulings and rulings.get(member) != "exclude":
