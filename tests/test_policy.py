@@ -5,9 +5,9 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import fedworth
 from fedworth import FedworthError, Policy
-from fedworth.estimators import ESTIMATORS
+from fedworth.estimators import ESTIMATORS, Tmc
 from fedworth.games import GAMES
-from fedworth.policy.terms import CHOICES
+from fedworth.policy.terms import CHOICES, DEFAULT_SETTINGS
 from fedworth.scoring.metrics import METRICS
 from tests import federations
 from tests.federations import TEST
@@ -25,6 +25,10 @@ def recorded_under(policy, trained, path):
     return path
 
 
+def held_out():
+    return TEST
+
+
 def hit_rate(outputs, labels):
     return (outputs.argmax(1) == labels).double().mean()
 
@@ -33,6 +37,7 @@ def test_a_policy_knows_every_game_estimator_and_metric():
     assert set(CHOICES["game"].split()) == {"auto", *GAMES}
     assert set(CHOICES["estimator"].split()) == {"auto", *ESTIMATORS}
     assert set(CHOICES["metric"].split()) == set(METRICS)
+    assert vars(Tmc()) == DEFAULT_SETTINGS
 
 
 def test_the_hash_follows_the_terms_and_not_their_spelling(tmp_path):
@@ -59,6 +64,8 @@ def test_the_hash_follows_the_terms_and_not_their_spelling(tmp_path):
         ("equal_part = 20", "must be a percentage"),
         ('cap = "120%"', "must be a percentage"),
         ('floor = "30%"\ncap = "20%"', "floor of 30% is above the cap of 20%"),
+        ("max_noise = 0.1", "must be a percentage"),
+        ("settings = { tolerence = 0.1 }", "is not a setting"),
         ("seed = true", "`seed` cannot be True"),
         ("seed = 1\nSEED = 2", "set twice"),
         ('test_set = "test.csv"', "must be the hash"),
@@ -115,12 +122,12 @@ def test_a_policy_names_a_function_but_never_runs_it(trained, run):
 
 def test_the_test_set_is_held_to_its_hash(cli, trained, run, tmp_path):
     file = tmp_path / "policy.toml"
-    written = json.loads(cli("policy", file, "--test", "tests.test_cli:held_out", "--json")[1])
+    written = json.loads(cli("policy", file, "--test", "tests.test_policy:held_out", "--json")[1])
     assert "already exists" in cli("policy", file)[2]
     for same in (DataLoader(TensorDataset(*TEST), batch_size=7), (TEST[0].double().numpy(), TEST[1].int())):
         assert fedworth.value(run, trained.model, same, policy=file).test_sha256 == written["test_set"]
     for other in ((TEST[0], TEST[1].roll(1)), (TEST[0] * 2, TEST[1]), (TEST[0][1:], TEST[1][1:])):
-        with pytest.raises(FedworthError, match="not the policy's test set"):
+        with pytest.raises(FedworthError, match="not the agreed test set"):
             fedworth.value(run, trained.model, other, policy=file)
 
 

@@ -65,7 +65,7 @@ def plain_blend(trained, solos, members, outputs=True):
 @pytest.mark.parametrize("terms", [{"server": "other"}, {"hidden": True}])
 def test_a_run_that_cannot_be_replayed_is_valued_by_blend(trained, solos, record, terms):
     run = record(**terms)
-    result = fedworth.value(run, trained.model, TEST, baseline="initial", policy=Policy(game="auto"))
+    result = fedworth.value(run, trained.model, TEST, policy=Policy(game="auto", baseline="initial"))
     assert result.game == "blend"
     assert result.values == pytest.approx(
         shapley_by_permutations(lambda s: plain_blend(trained, solos, s), "abcd")
@@ -170,7 +170,7 @@ def test_an_enormous_update_with_a_tiny_weight_blocks_nobody(tmp_path, linear, g
     ]
     run = replace(trained, rounds=rounds).record(tmp_path / "run")
     result = fedworth.value(run, trained.model, TEST, game=game, metric=metric)
-    paid = fedworth.pay(result, 100, Policy(no_training="exclude")).amounts
+    paid = fedworth.pay(result, 100, Policy(game=game, no_training="exclude")).amounts
     assert sum(paid[client] for client in "abc") == 100
     assert game == "mr" or min(paid[client] for client in "abc") > 15
     assert fedworth.verify(result, run=run, model=trained.model, test=TEST).rescored

@@ -13,9 +13,7 @@ STORED = Path(__file__).parent / "stored"
 
 def test_a_run_of_version_1_is_valued_as_it_was():
     saved = fedworth.Result.load(STORED / "result.json")
-    again = fedworth.value(
-        STORED / "run", game="or", baseline="initial", estimator="surrogate", budget=20, policy=saved.policy
-    )
+    again = fedworth.value(STORED / "run", game="or", baseline="initial", estimator="surrogate", budget=20)
     assert (again.run, again.test_sha256, again.agreed_policy) == (
         saved.run,
         saved.test_sha256,
@@ -25,7 +23,8 @@ def test_a_run_of_version_1_is_valued_as_it_was():
 
 
 def test_a_result_and_its_statements_of_version_1_verify():
-    checked = fedworth.verify(STORED / "result.json", STORED / "statements")
+    checked = fedworth.verify(STORED / "result.json", STORED / "statements", run=STORED / "run")
+    assert "rules of its time" in checked.notes[0]
     assert checked.statements == ("client-1",)
     assert sum(checked.payout.amounts.values()) == Decimal("1000.00")
 

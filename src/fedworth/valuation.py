@@ -19,13 +19,14 @@ from fedworth.audit.sites import favouring_sites
 from fedworth.clients import Client
 from fedworth.errors import FedworthError, choose
 from fedworth.estimators import Estimator, Game, GameSpec, Plan
+from fedworth.estimators.solve import agreed_estimator, automatic
 from fedworth.files import PathLike
 from fedworth.games import RecordedGame, find_game
 from fedworth.games.predictions import PredictionsBlend
 from fedworth.games.roster import Rostered, payees
 from fedworth.names import agreed_names
 from fedworth.policy import Policy, PolicyChoice, as_policy
-from fedworth.policy.settling import settled_terms
+from fedworth.policy.settling import check_defaults, settled_terms
 from fedworth.results import Attendance, Result, Sign
 from fedworth.results.method_error import with_method_margins
 from fedworth.results.options import ClassAxis, ModelOptions
@@ -55,6 +56,7 @@ def value(
     budget: int | None = None,
     precision: float | None = None,
     seed: int | None = None,
+    rounds: int | None = None,
     device: str | torch.device = "auto",
     cluster: str | bool | None = None,
     allow_incomplete: bool = False,
@@ -74,7 +76,8 @@ def value(
         test: A pair (inputs, labels), a dict with labels, a Dataset or a DataLoader.
         evaluate: In place of `model` and `test`, a function of such weights that returns a score, or
             `{site: (score, rows)}`. It may have the attributes `higher_is_better` and `batch_size`.
-        policy: A Policy or its file. The other terms may not contradict it.
+        policy: A Policy or its file. The other terms may not contradict it, nor depart from the defaults
+            where it is silent.
         game: How a coalition's score is predicted. By default `auto`.
         estimator: Which coalitions are scored. By default `auto`.
         metric: A name, a function of outputs and labels, or a metric of scikit-learn or torchmetrics.
@@ -83,6 +86,7 @@ def value(
         budget: The most distinct coalitions to use.
         precision: The most of a pot that sampling noise may move.
         seed: Fixes everything random. By default 0.
+        rounds: Value only the first so many. A run that is still being recorded needs this.
         device: Where a module runs.
         cluster: The address of a Ray cluster to score on, or True for the current one.
         allow_incomplete: Value the intact rounds of a run whose recording failed.
@@ -121,6 +125,15 @@ def value(
         without_sites=without_sites,
     )
     run = run if isinstance(run, Run) else Run(run)
+    if rounds is not None:
+        run = run.first(rounds)
+    elif run.is_being_recorded and not run.is_part:
+        raise FedworthError(
+            f"The run {run.path} is still being recorded. Close its recorder, or value what it holds so far "
+            f"with rounds={len(run.rounds)}, or --rounds on the command line."
+        )
+    if given and given.binds(run.policy):
+        check_defaults(given, terms)
     if not allow_incomplete:
         run.check_complete()
     if not run.clients:
@@ -128,24 +141,30 @@ def value(
             f"The run {run.path} has no rounds with any client in them, so there is nothing to value."
         )
     members = payees(run.clients, policy)
-    plan = Plan(len(set(members.values())), terms.estimator, terms.budget, terms.seed, terms.precision)
+    estimator = agreed_estimator(terms.estimator, policy.settings)
+    plan = Plan(len(set(members.values())), estimator, terms.budget, terms.seed, terms.precision)
     if warning := policy.departure_from(run.policy):
         logging.getLogger("fedworth").warning(warning)
 
     inputs = ScoringInputs(model, test, evaluate, terms.metric, plan.seed, device, options)
     played = make_game(run, inputs, terms.game, terms.baseline, policy.test_set, policy=policy)
-    result = plan.solve(Rostered(played, members) if policy.roster else played, cluster)
+    rostered = Rostered(played, members) if policy.roster else played
+    result = plan.solve(rostered, cluster)
     result = result.model_copy(
         update={
             "library": version("fedworth"),
             "options": options,
             "policy": given,
             "agreed_policy": run.policy,
+            "not_automatic": not_automatic(result, rostered, run),
             "rounds": len(run.rounds),
+            "lineage": run.lineage,
             "attendance": attendance(run, members),
             "notes": (*_notes(run, policy), *result.notes),
         }
     )
+    if given:
+        result.check_valued_under(given)
     result = with_scores_alone(result, played, members)
     return with_method_margins(result).model_copy(update={"signs": signs(played, result)})
 
@@ -165,7 +184,7 @@ def make_game(
     names = (agreed_names(term, run, policy) for term in ("columns", "classes"))
     inputs = replace(inputs, test=in_models_order(inputs.test, *names))
     setup = ScoringSetup(_completed(inputs, run), run.initial(), run.changed_keys())
-    found = setup.test.sha256() if setup.test else None
+    found = setup.test.sha256(test_sha256) if setup.test else None
     if test_sha256 not in (None, found):
         raise FedworthError(
             f"This is not the agreed test set: its hash is {found}, not {test_sha256}. Use the agreed rows, "
@@ -177,7 +196,7 @@ def make_game(
     played = kind(history, setup.scorer(history.ends(), plain), baseline)
     played.provenance = played.provenance.model_copy(update={"test_sha256": found})
     played.make_spec = lambda: GameSpec(
-        partial(_rebuild, setup.portable(), kind, baseline),
+        partial(_rebuild, setup.portable(), kind, baseline, (run.fingerprint, len(run.rounds))),
         (*sorted(run.path.glob("*.safetensors")), run.path / MANIFEST),
         may_use_gpu=str(inputs.device) != "cpu" and isinstance(inputs.model or 0, torch.nn.Module | int),
     )
@@ -185,9 +204,21 @@ def make_game(
 
 
 def _rebuild(
-    inputs: ScoringInputs, kind: type[RecordedGame], baseline: str | float, folder: Path, device: str
+    inputs: ScoringInputs,
+    kind: type[RecordedGame],
+    baseline: str | float,
+    state: tuple[str, int],
+    folder: Path,
+    device: str,
 ) -> Game:
-    return make_game(Run(folder), replace(inputs, device=device), kind, baseline)
+    return make_game(Run(folder).as_of(*state), replace(inputs, device=device), kind, baseline)
+
+
+def not_automatic(result: Result, game: Game, run: Run | None = None) -> tuple[str, ...]:
+    """Those of the result's game and estimator that `auto` would not have picked."""
+    estimator = automatic(game, result.budget, result.precision)
+    picked = {"game": find_game("auto", run).name if run else result.game, "estimator": estimator.name}
+    return tuple(term for term, name in picked.items() if getattr(result, term) != name)
 
 
 def attendance(run: Run, members: dict[Client, Client]) -> tuple[Attendance, ...]:
@@ -249,7 +280,7 @@ def _notes(run: Run, policy: Policy) -> Iterator[str]:
 def _completed(inputs: ScoringInputs, run: Run) -> ScoringInputs:
     """Fill in what the caller left out from what a simulated run carries."""
     model, test, simulation = inputs.model, inputs.test, run.simulation()
-    if simulation and len(run.rounds) < simulation.settings["rounds"]:
+    if simulation and not run.is_part and len(run.rounds) < simulation.settings["rounds"]:
         raise FedworthError(
             f"The simulation {run.path} stopped after {len(run.rounds)} of {simulation.settings['rounds']} "
             "rounds. Resume it first."

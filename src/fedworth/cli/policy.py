@@ -52,7 +52,9 @@ def policy(
     terms = fedworth.Policy.load(file)
     if check and test:
         names = agreed_names("columns", None, terms, columns), agreed_names("classes", None, terms, classes)
-        if (digest := _hash(_test_set(test, label, *names), terms.seed or 0)) != terms.test_set:
+        if (
+            digest := _hash(_test_set(test, label, *names), terms.seed or 0, terms.test_set)
+        ) != terms.test_set:
             raise FedworthError(
                 f"The test set's hash is {digest}, and the policy names {terms.test_set or 'none'}."
             )
@@ -74,7 +76,7 @@ def _test_set(test: str, label: str | None, columns: Any, classes: Any) -> Any:
     raise FedworthError(f"The run {test} holds no test set: only a simulated one does.")
 
 
-def _hash(rows: Any, seed: int) -> str:
+def _hash(rows: Any, seed: int, agreed: str | None = None) -> str:
     from fedworth.scoring.test_set import TestSet
 
-    return TestSet(rows, seed, next_token=True).sha256()
+    return TestSet(rows, seed, next_token=True).sha256(agreed)

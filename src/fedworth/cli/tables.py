@@ -107,6 +107,13 @@ def show_payout(payout: Payout, result: Result) -> None:
         ["Member", "Value", "Part of pot", f"Amount, {currency}" if currency else "Amount", "95% range"],
         [*rows, ["Total", "", "100.0%", words.money(payout.pot), ""]],
     )
+    if payout.earlier:
+        say(f"Instalment {len(payout.chain)}. The pots so far come to {words.money(payout.total)}.")
+        account = payout.due, payout.paid_so_far, payout.balance
+        print_table(
+            ["Member", "Due so far", "Paid in all", "Balance"],
+            ([member, *(words.money(column[member]) for column in account)] for member in payout.amounts),
+        )
     # The usual remark on a negative value needs no line for each member.
     say(words.rule(payout.policy))
     say(
@@ -125,6 +132,9 @@ def payout_document(payout: Payout) -> dict[str, Any]:
         "currency": payout.policy.currency,
         "amounts": {member: f"{amount:f}" for member, amount in payout.amounts.items()},
         "ranges": {member: [f"{end:f}" for end in ends] for member, ends in payout.ranges.items()},
+        "instalment": len(payout.chain),
+        "due": {member: f"{amount:f}" for member, amount in payout.due.items()},
+        "balance": {member: f"{amount:f}" for member, amount in payout.balance.items()},
         "remarks": payout.remarks,
         "signs": [sign.model_dump() for sign in payout.result.signs] if payout.result else [],
         "policy_warning": payout.policy_warning,

@@ -59,6 +59,7 @@ def value(
         float | None, Option(help="Where tmc and adjusted-tmc cut off.  [default: 0.01]")
     ] = None,
     seed: ValuationSeed = None,
+    rounds: Annotated[int | None, Option(help="Value only the first so many rounds.")] = None,
     device: Device = "auto",
     cluster: Cluster = None,
     allow_incomplete: Annotated[
@@ -104,6 +105,7 @@ def value(
             budget=budget,
             precision=precision,
             seed=seed,
+            rounds=rounds,
             device=device,
             cluster=cluster,
             allow_incomplete=allow_incomplete,

@@ -1,8 +1,10 @@
 """From a game and an estimator to a result."""
 
+from collections.abc import Mapping
 from contextlib import nullcontext
 from dataclasses import asdict
 from numbers import Real
+from typing import Any
 
 import numpy as np
 from scipy.special import stdtrit
@@ -66,6 +68,13 @@ def shapley(
     return Plan(len(utility.clients), estimator, budget, seed, precision).solve(utility, cluster)
 
 
+def agreed_estimator(choice: str | Estimator, settings: Mapping[str, Any]) -> str | Estimator:
+    """The estimator that is named, with a policy's `settings`."""
+    if not settings or isinstance(choice, Estimator):
+        return choice
+    return choose("estimator with settings", choice, {"tmc": Tmc, "adjusted-tmc": AdjustedTmc})(**settings)
+
+
 class Plan:
     """How to value n clients, checked before any time is spent on a game."""
 
@@ -102,7 +111,8 @@ class Plan:
             )
 
     def solve(self, game: Game, cluster: str | bool | None = None) -> Result:
-        estimator, random = self._estimator or self._automatic(game), Random(np.random.MT19937(self.seed))
+        estimator = self._estimator or automatic(game, self.budget, self.precision)
+        random = Random(np.random.MT19937(self.seed))
         with on_cluster(game, cluster) if cluster else nullcontext() as scorer:
             cache = UtilityCache(game, scorer)
             try:
@@ -136,17 +146,15 @@ class Plan:
             non_finite=tuple(map(coalition_name, cache.non_finite)),
         )
 
-    def _automatic(self, game: Game) -> Estimator:
-        n = len(game.clients)
-        if self.budget is not None:
-            affordable = (
-                n <= Exact.most_clients
-                and self.budget >= 2**n
-                and (not self.precision or n <= _EXACT_IF_CHEAP)
-            )
-        else:
-            affordable = n <= _ALWAYS_EXACT or (n <= _EXACT_IF_CHEAP and 2**n * game.cost <= _CHEAP)
-        return Exact() if affordable else Surrogate()
+
+def automatic(game: Game, budget: int | None, precision: float | None) -> Estimator:
+    """The estimator that `auto` stands for."""
+    n = len(game.clients)
+    if budget is not None:
+        affordable = n <= Exact.most_clients and budget >= 2**n and (not precision or n <= _EXACT_IF_CHEAP)
+    else:
+        affordable = n <= _ALWAYS_EXACT or (n <= _EXACT_IF_CHEAP and 2**n * game.cost <= _CHEAP)
+    return Exact() if affordable else Surrogate()
 
 
 def _members(game: Game, found: ShapleyEstimate, margins: Floats, gained: bool) -> tuple[Member, ...]:

@@ -11,8 +11,8 @@ from fedworth.estimators.exact import Exact
 from fedworth.estimators.game import Coalitions
 from fedworth.estimators.kriging import size_terms
 from fedworth.estimators.utility_cache import UtilityCache
+from fedworth.policy.terms import DEFAULT_PRECISION
 
-PRECISION = 0.01
 DEFAULT_BUDGET = 30_000
 _BLOCK = 4000  # coalitions fitted together
 
@@ -41,7 +41,7 @@ class Surrogate(Estimator):
                 return Exact().estimate(cache, random, budget, precision)
             found = fit(design.grow(min(spend, design.most)), cache)
             assert found.margins is not None
-            noise, wanted = pot_noise(found.values[:, 0], found.margins), precision or PRECISION
+            noise, wanted = pot_noise(found.values[:, 0], found.margins), precision or DEFAULT_PRECISION
             if noise <= wanted or (budget and not precision) or cache.everyone[0] <= cache.nobody[0]:
                 return found
             # Noise falls at least as the square root of the sample grows.

@@ -139,6 +139,7 @@ class LiveRecording:
             return
         _open[self.path] = self
         weakref.finalize(self, self._recorder.close)
+        self._recorder.expect_no_close()
         with self.guarded():
             run = Run(self.path)
             self._catch_up(run)

@@ -2,6 +2,7 @@
 
 import re
 from decimal import Decimal
+from fractions import Fraction
 
 from fedworth.errors import FedworthError
 
@@ -47,6 +48,11 @@ def to_units(amount: Amount, decimals: int, what: str, least: int = 1) -> int:
 def as_money(units: int, decimals: int) -> Decimal:
     # Built from text, which no decimal context can round.
     return Decimal(f"{units}e-{decimals}")
+
+
+def in_units(amount: Decimal, decimals: int) -> int:
+    """The reverse of `as_money`."""
+    return int(Fraction(amount) * 10**decimals)
 
 
 def percent(text: str) -> str | None:

@@ -1,11 +1,21 @@
 """The terms of a valuation, from a policy and from the caller."""
 
+import json
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, is_dataclass
 from typing import Any
 
 from fedworth.errors import FedworthError
-from fedworth.policy.terms import Policy, as_baseline, spelled_out
+from fedworth.policy.terms import (
+    DEFAULT_PRECISION,
+    DEFAULT_SETTINGS,
+    DEFAULTS,
+    Policy,
+    as_baseline,
+    spelled_out,
+)
+
+AUTOMATIC = ("replay", "blend", "exact", "surrogate")  # what `auto` chooses from
 
 
 @dataclass(frozen=True)
@@ -43,3 +53,35 @@ def settled_terms(policy: Policy, asked: Mapping[str, Any], function_name: str, 
         if (choice := agreed if wish is None else wish) is not None:
             terms[term] = spelled_out(choice) if term == "metric" and isinstance(wish, str) else choice
     return Terms(**terms)
+
+
+def check_defaults(policy: Policy, terms: Terms) -> None:
+    """Refuse the caller's choice of a term that the policy leaves at its default."""
+    used = {term: getattr(terms, term) for term in (*DEFAULTS, "budget", "precision")}
+    used |= {term: spelled_out(getattr(used[term], "name", used[term])) for term in ("game", "estimator")}
+    # Whether these are what `auto` picks shows only once the game is made.
+    used |= {term: "auto" for term in ("game", "estimator") if used[term] in AUTOMATIC}
+    settings = asdict(terms.estimator) if is_dataclass(terms.estimator) else {}  # type: ignore[arg-type]
+    refuse_choices(departures(policy, used, settings))
+
+
+def departures(policy: Policy, used: Mapping[str, Any], settings: Mapping[str, Any]) -> list[str]:
+    """The lines that the policy would need, to allow what was `used` of the terms that it leaves out."""
+    usual = DEFAULTS | {"precision": None if used.get("budget") else DEFAULT_PRECISION}
+    lines = [
+        f"{term} = {json.dumps(choice, default=str)}"
+        for term, choice in used.items()
+        if getattr(policy, term) is None and choice not in (None, usual.get(term))
+    ]
+    agreed = DEFAULT_SETTINGS | policy.settings
+    if other := [f"{name} = {given:.12g}" for name, given in settings.items() if given != agreed.get(name)]:
+        lines.append(f"settings = {{ {', '.join(other)} }}")
+    return lines
+
+
+def refuse_choices(lines: list[str]) -> None:
+    if lines:
+        raise FedworthError(
+            f"The policy does not say {' and '.join(lines)}, and what a policy leaves out means the default. "
+            "Value the run without that choice, or have the members agree a policy that has it."
+        )

@@ -7,7 +7,12 @@ _STARTER = """\
 # How this federation values and pays its members. Agree it before training.
 # `fedworth policy FILE --check` prints its hash, which the recorder can store in the run.
 
-# How members are valued. A term that is left out is the operator's choice.
+# For the top of each statement.
+# consortium = "Our Federation"
+# contact = "payments@example.org"
+
+# How members are valued. A term that is left out means its default,
+# except that a missing metric or test set is the operator's choice.
 game = "auto"         # replay where the run allows it, and blend otherwise
 estimator = "auto"    # exact where that is cheap, and sampled otherwise
 metric = "accuracy"   # or auroc, log-loss, dice, r2 and others: see `fedworth value --help`
@@ -22,6 +27,9 @@ equal_part = "0%"     # this much of the pot is shared equally, and the rest by 
 floor = "0%"          # the least a member gets: a part of the pot, or an amount such as "500.00"
 cap = "100%"          # the most a member gets
 negative = "zero"     # a negative value: counts as zero, or "shift" all values up, or "refuse" to pay
+
+# No payout if sampling noise could move more of the pot than this.
+max_noise = "5%"
 
 # If a member who shows no training of its own would be paid: "refuse", "exclude" or "pay".
 no_training = "refuse"

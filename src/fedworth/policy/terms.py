@@ -22,6 +22,11 @@ from fedworth.policy.money import ONCE_IN_HUNDREDTHS, as_money, percent, to_unit
 from fedworth.text import checked_text
 
 VALUATION_TERMS = ("game", "estimator", "metric", "baseline", "seed", "budget", "precision")
+# What a policy means by leaving these out. An unwritten metric or test set stays open.
+DEFAULTS = {"game": "auto", "estimator": "auto", "baseline": "auto", "seed": 0}
+DEFAULT_PRECISION = 0.01
+DEFAULT_SETTINGS = {"tolerance": 0.01, "change": 0.01, "patience": 5, "least_permutations": 100}
+DEFAULT_SETTINGS |= {"together": 100, "of_gain": True}
 # Listed here so that a slip shows when the policy is agreed, and not after training.
 CHOICES = {
     "game": "auto replay blend or mr gtg",
@@ -34,7 +39,7 @@ CHOICES = {
 }
 _ALSO_CALLED = {"f1": "macro-f1", "auc": "auroc", "roc-auc": "auroc", "mse": "squared-error"}
 _ALSO_CALLED |= {"mae": "absolute-error", "jaccard": "iou", "auprc": "average-precision"}
-_MOST_BYTES = 10**7
+_MOST_BYTES, _LONGEST_LINE = 10**7, 200
 
 
 def spelled_out(choice: object) -> str:
@@ -51,8 +56,14 @@ def as_baseline(given: object) -> str | float:
     return as_typed(given)
 
 
+def one_line(term: str, text: object) -> str:
+    if not isinstance(text, str) or len(line := " ".join(text.split())) > _LONGEST_LINE:
+        raise FedworthError(f"`{term}` must be text of at most {_LONGEST_LINE} letters, in quotes.")
+    return checked_text(f"`{term}`", line)
+
+
 class Policy(Record):
-    """How members are valued and paid. A valuation term that is None is left to the operator."""
+    """How members are valued and paid. None means the default, but leaves the metric or test set open."""
 
     game: str | None = None
     estimator: str | None = None
@@ -61,6 +72,7 @@ class Policy(Record):
     seed: Annotated[StrictInt, Field(ge=0)] | None = None
     budget: Annotated[StrictInt, Field(ge=1)] | None = None
     precision: Annotated[float, Field(gt=0, lt=1)] | None = None
+    settings: dict[str, int | float] = Field(default_factory=dict)  # of tmc and adjusted-tmc
     test_set: str | None = None  # its hash
     columns: tuple[str, ...] | None = None  # the test table's that are the model's inputs, in order
     classes: tuple[str, ...] | None = None  # the labels, in the order of the model's outputs
@@ -74,6 +86,10 @@ class Policy(Record):
     negative: str = "zero"
     no_training: str = "refuse"
     late_solo: str = "refuse"
+    max_noise: str = "5%"  # the most of a pot that sampling noise may move, unless `precision` is more
+
+    consortium: str | None = None  # its name, for the pages
+    contact: str | None = None  # whom a member asks about its statement
 
     roster: dict[str, str] = Field(default_factory=dict)  # client id: payee
     rulings: dict[str, str] = Field(default_factory=dict)  # member: pay or exclude
@@ -137,6 +153,14 @@ class Policy(Record):
         """As a result gives it: `metrics.py:dice` is `dice`."""
         return self.metric and re.split("[:.]", self.metric)[-1]
 
+    def binds(self, agreed: str | None) -> bool:
+        """Whether it fixes the defaults. Rulings alone do not, unless the run holds this very policy."""
+        terms = self.without_rulings().sha256
+        return terms != Policy().sha256 or agreed in (terms, self.sha256)
+
+    def without_rulings(self) -> Self:
+        return self.model_copy(update={"rulings": {}})
+
     def payee(self, client: Client) -> Client:
         return self.roster.get(str(client), client)
 
@@ -144,7 +168,7 @@ class Policy(Record):
         """What a reader must be told if this is not the policy whose hash is `agreed`."""
         if agreed in (None, self.sha256):
             return None
-        if agreed == self.model_copy(update={"rulings": {}}).sha256:
+        if agreed == self.without_rulings().sha256:
             return "Rulings to pay or exclude members were added to the agreed policy. Its other terms stand."
         return f"THIS IS NOT THE AGREED POLICY. That has the hash {agreed}, and this one {self.sha256}."
 
@@ -196,8 +220,12 @@ def _tidy(term: str, value: Any) -> Any:
         )
     if term == "baseline":
         return as_baseline(value)
-    if term in ("equal_part", "floor", "cap"):
+    if term in ("equal_part", "floor", "cap", "max_noise"):
         return _limit(term, value)
+    if term in ("consortium", "contact"):
+        return one_line(term, value) or None
+    if term == "settings":
+        return _settings(value)
     if term in ("roster", "rulings"):
         return _table(term, value)
     if term in ("columns", "classes"):
@@ -223,7 +251,7 @@ def _limit(term: str, value: Any) -> str:
         return f"{number}%"
     if term == "equal_part" and text == "0":
         return "0%"
-    if term == "equal_part" or "%" in text:
+    if term in ("equal_part", "max_noise") or "%" in text:
         raise FedworthError(f'`{term}` must be a percentage up to 100, such as "20%", not {value!r}.')
     if type(value) is not str and re.fullmatch(r"0\.0*[1-9][0-9]*", text):
         raise FedworthError(
@@ -231,6 +259,20 @@ def _limit(term: str, value: Any) -> str:
             "in quotes for an amount."
         )
     return text
+
+
+def _settings(table: Any) -> dict[str, int | float]:
+    """Those that differ from the defaults."""
+    if not isinstance(table, Mapping):
+        raise FedworthError("`settings` must be a table, such as settings = { tolerance = 0.001 }.")
+    settings = {}
+    for key, given in table.items():
+        if (default := DEFAULT_SETTINGS.get(_term(key))) is None:
+            raise FedworthError(f"`{key}` is not a setting. They are: {', '.join(DEFAULT_SETTINGS)}.")
+        with refusing(f"The setting `{key}` must be a number, not {given!r}", TypeError, ValueError):
+            if (number := float(given)) != default:
+                settings[_term(key)] = int(number) if number.is_integer() else number
+    return settings
 
 
 def _table(term: str, table: Any) -> dict[str, str]:

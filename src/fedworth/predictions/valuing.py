@@ -13,11 +13,12 @@ from fedworth.audit.predictions import copied_predictions
 from fedworth.clients import Client
 from fedworth.errors import FedworthError, choose
 from fedworth.estimators import Estimator, GameSpec, Plan
+from fedworth.estimators.solve import agreed_estimator
 from fedworth.games.predictions import PLACE, PredictionsBlend
 from fedworth.games.roster import Rostered, payees
 from fedworth.names import agreed_names
 from fedworth.policy import Policy, PolicyChoice, as_policy
-from fedworth.policy.settling import settled_terms
+from fedworth.policy.settling import check_defaults, settled_terms
 from fedworth.predictions.checking import Predictions, checked
 from fedworth.results import Attendance, Result
 from fedworth.results.method_error import with_method_margins
@@ -26,7 +27,7 @@ from fedworth.scoring.metrics import MetricChoice, find_metric
 from fedworth.scoring.metrics.custom import metric_name
 from fedworth.scoring.setup import ScoringInputs, ScoringSetup
 from fedworth.updates import ModelBatch
-from fedworth.valuation import with_scores_alone
+from fedworth.valuation import not_automatic, with_scores_alone
 
 EVALUATOR = "predictions"
 
@@ -80,7 +81,10 @@ def value_predictions(
     names = agreed_names("classes", None, policy, classes)
     predictions = checked(alone, together, labels, weights, find_metric(metric), names)
     members = payees(tuple(predictions.weights), policy)
-    plan = Plan(len(set(members.values())), terms.estimator, terms.budget, terms.seed, terms.precision)
+    if policy.binds(None):
+        check_defaults(policy, terms)
+    estimator = agreed_estimator(terms.estimator, policy.settings)
+    plan = Plan(len(set(members.values())), estimator, terms.budget, terms.seed, terms.precision)
 
     game = make_game(predictions, metric, terms.baseline, plan.seed)
     if policy.test_set not in (None, found := game.provenance.test_sha256):
@@ -88,7 +92,8 @@ def value_predictions(
             f"These are not the agreed labels: their hash is {found}, not {policy.test_set}. Predictions "
             "show no inputs, so the policy's test_set must be the hash of the labels alone."
         )
-    result = plan.solve(Rostered(game, members) if policy.roster else game, cluster)
+    rostered = Rostered(game, members) if policy.roster else game
+    result = plan.solve(rostered, cluster)
     absent = sorted(policy.roster.keys() - set(map(str, members)))
     notes = [f"The roster lists ids with no predictions, which earn nothing: {', '.join(absent)}."] * bool(
         absent
@@ -96,6 +101,7 @@ def value_predictions(
     facts = {
         "library": version("fedworth"),
         "policy": given,
+        "not_automatic": not_automatic(result, rostered),
         "attendance": attendance(predictions, members),
         "signs": tuple(copied_predictions(predictions.weights, predictions.outputs)),
         "notes": (*notes, *result.notes),

@@ -1,23 +1,24 @@
-"""The pages. Each is one HTML file with no script, and nothing to fetch."""
+"""The report, with everyone's figures."""
 
-import json
+from collections.abc import Mapping
 from dataclasses import dataclass
 from decimal import Decimal
-from functools import cache
+from fractions import Fraction
+from typing import Any
 
-from jinja2 import Environment, PackageLoader, StrictUndefined, Template
 from markupsafe import Markup
 
 from fedworth.clients import Client
-from fedworth.errors import FedworthError
 from fedworth.payouts import Payout, pay
 from fedworth.policy import Policy
-from fedworth.report import statements, words
-from fedworth.results import Member, Result
+from fedworth.report import explanations
+from fedworth.report.letterhead import Letterhead
+from fedworth.report.templating import template
+from fedworth.results import Result
 from fedworth.results.parts import figure_format
-from fedworth.text import legible
 
-_MOST_CLASSES = 20
+_MOST_COLUMNS = 20
+Parts = Mapping[Client, Mapping[Any, float]]  # each member's value, by class or by site
 
 
 @dataclass(frozen=True)
@@ -29,16 +30,17 @@ class _Comparison:
     moved: float  # the part of the pot that it would give to other members
 
 
-def report_page(result: Result, payout: Payout | None = None) -> str:
+def report_page(result: Result, payout: Payout | None = None, letterhead: Letterhead | None = None) -> str:
     """Everyone's figures. Without a payout, the values and the warning signs alone."""
     from fedworth.report import plots
 
     amounts = payout.amounts if payout else {}
     pictures = {"values": Result.plot, "sizes": plots.score_by_size}
     pictures |= {"turnout": plots.turnout} if result.rounds else {}
-    classes = _classes(result.members)
     policy = payout.policy if payout else result.policy
-    return _template("report.html").render(
+    agreed = payout.agreed_policy if payout else result.agreed_policy
+    written = policy.model_dump(exclude_defaults=True, exclude={"roster", "rulings"}) if policy else {}
+    return template("report.html").render(
         result=result,
         payout=payout,
         policy=policy,
@@ -50,54 +52,45 @@ def report_page(result: Result, payout: Payout | None = None) -> str:
         widest=max([*amounts.values(), *(high for _, high in payout.ranges.values())]) if payout else None,
         comparisons=_comparisons(result, payout) if payout else [],
         plots={name: Markup(draw(result).svg()) for name, draw in pictures.items()},
-        classes=classes,
-        strongest=max((abs(m.by_class.get(c, 0)) for m in result.members for c in classes), default=0) or 1,
+        classes={number: explanations.class_name(policy, number) for number in _largest(result.by_class)},
+        sites={site: site for site in _largest(result.by_site)},
+        strongest_of=_strongest,
+        letterhead=letterhead or Letterhead.of(policy),
+        # The page says this in its own words.
+        notes=[
+            note for note in result.notes if not (explanations.why_wide(result) and "ranges are wide" in note)
+        ],
+        terms={
+            term: ", ".join(given) if isinstance(given, tuple) else given for term, given in written.items()
+        },
+        agreed=agreed,
+        added=_added_rulings(policy, result.policy, agreed) if policy else set(),
     )
 
 
-def statement_page(payout: Payout, member: Client) -> str:
-    """One member's figures, and nobody else's."""
-    if not payout.result or member not in payout.amounts:
-        raise FedworthError(f"The payout has no result with the member {member!r} to make a statement from.")
-    return render_statement(
-        member, statements.statement_figures(payout.result, payout)[member], payout.result
-    )
-
-
-def render_statement(member: Client, figures: dict[str, str], result: Result) -> str:
-    return _template("statement.html").render(
-        figures=figures, member=json.dumps(member), version=statements.VERSION, game=result.game
-    )
+def _added_rulings(policy: Policy, valued_under: Policy | None, agreed: str | None) -> set[str]:
+    """The members whose ruling the agreed policy is known to lack."""
+    for known in (valued_under, policy.without_rulings()):
+        if known and known.sha256 == agreed:
+            return {member for member, _ in policy.rulings.items() - known.rulings.items()}
+    return set()
 
 
 def _comparisons(result: Result, payout: Payout) -> list[_Comparison]:
     found = []
     for name, claims in [("Equal", dict.fromkeys(result.values, 1.0)), ("By size", result.sizes)]:
         if any(claims.values()):
-            amounts = pay(claims, payout.pot, Policy(decimals=payout.policy.decimals)).amounts
-            moved = sum(
-                abs(payout.part(amounts[m]) - payout.part(paid)) for m, paid in payout.amounts.items()
-            )
-            found.append(_Comparison(name, amounts, moved / 2))
+            amounts = pay(claims, payout.total, Policy(decimals=payout.policy.decimals)).amounts
+            moved = sum(abs(Fraction(amounts[m]) - Fraction(due)) for m, due in payout.due.items())
+            found.append(_Comparison(name, amounts, float(moved / 2 / Fraction(payout.total))))
     return found
 
 
-def _classes(members: tuple[Member, ...]) -> list[int]:
-    """Those to show: all, or the ones on which the members' values are largest."""
-    by_size = sorted(members[0].by_class, key=lambda c: -sum(abs(m.by_class.get(c, 0)) for m in members))
-    return sorted(by_size[:_MOST_CLASSES])
+def _largest(parts: Parts) -> list[Any]:
+    """The columns to show: all, or the ones in which the members' values are largest."""
+    by_size = sorted(next(iter(parts.values())), key=lambda c: -sum(abs(p.get(c, 0)) for p in parts.values()))
+    return sorted(by_size[:_MOST_COLUMNS])
 
 
-@cache
-def _template(name: str) -> Template:
-    environment = Environment(
-        loader=PackageLoader("fedworth.report"),
-        autoescape=True,
-        undefined=StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-        finalize=lambda shown: shown if isinstance(shown, Markup) else legible(shown),
-    )
-    environment.globals["words"] = words
-    environment.filters |= {"money": words.money, "grouped": "{:,}".format, "percent": "{:z.1%}".format}
-    return environment.get_template(name)
+def _strongest(parts: Parts, columns: Mapping[Any, str]) -> float:
+    return max(abs(own.get(column, 0)) for own in parts.values() for column in columns) or 1

@@ -21,7 +21,7 @@ def score_by_size(result: Result) -> Plot:
     axes.fill_between(sizes, low, high, color=PALE, linewidth=0)
     axes.plot(sizes, mean, color=BLUE, marker="o" if len(sizes) <= MOST_NAMED else "", markersize=4)
     axes.xaxis.set_major_locator(MaxNLocator(7, integer=True))
-    axes.set_xlabel("Members in the coalition")
+    axes.set_xlabel("Members in the group")
     axes.set_ylabel(legible(result.metric or "utility").capitalize(), parse_math=False, family=fonts())
     return plot
 

@@ -13,12 +13,13 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
+from fedworth.results.labels import short_labels, told_apart
 from fedworth.results.parts import Member
 from fedworth.text import legible
 
 INK, BLUE, PALE, _RED = "#4a5560", "#0b6aa8", "#c5dcec", "#b4442c"
 MOST_NAMED = 30
-_LONGEST_NAME = 24
+_LONGEST_NAME, _MOST_BARS = 24, 100
 _WIDE_FONTS = ("Noto Sans CJK JP", "Noto Sans CJK SC", "Microsoft YaHei", "PingFang SC", "Arial Unicode MS")
 
 
@@ -46,8 +47,10 @@ class Plot(Figure):
 def value_plot(members: Sequence[Member], metric: str | None) -> Plot:
     """Each value with its 95% interval, the largest first."""
     members = sorted(members, key=lambda member: -member.value)
-    named = len(members) <= MOST_NAMED
-    plot, axes = canvas("values", 0.9 + 0.27 * len(members) if named else 2.9)
+    named = len(members) <= _MOST_BARS
+    plot, axes = canvas(
+        "values", 0.9 + min(0.27, max(0.18, 8 / len(members))) * len(members) if named else 2.9
+    )
     places, heights = np.arange(1, len(members) + 1), np.array([member.value for member in members])
     low, high = np.array([member.interval for member in members]).T
     label = legible(f"Value ({metric})" if metric else "Value")
@@ -55,7 +58,7 @@ def value_plot(members: Sequence[Member], metric: str | None) -> Plot:
         axes.barh(places, heights, 0.62, color=[_RED if height < 0 else BLUE for height in heights])
         axes.hlines(places, low, high, color="#111111", linewidth=1.2)
         axes.axvline(0, color=INK, linewidth=0.8)
-        names = [_shortened(legible(member.client)) for member in members]
+        names = _labels([legible(member.client) for member in members])
         axes.set_yticks(places, names, parse_math=False, usetex=False, family=fonts())
         axes.set_ylim(len(members) + 0.6, 0.4)
         axes.xaxis.set_major_locator(MaxNLocator(4))
@@ -79,10 +82,10 @@ def canvas(name: str, height: float) -> tuple[Plot, Axes]:
     return plot, axes
 
 
-def _shortened(name: str) -> str:
-    """Both ends are kept, since long names often differ only in the last letters."""
-    half = _LONGEST_NAME // (4 if "W" in map(unicodedata.east_asian_width, name) else 2)
-    return name if len(name) <= 2 * half else f"{name[: half - 1]}…{name[-half:]}"
+def _labels(names: list[str]) -> list[str]:
+    full, halved = (short_labels(names, most, "…") for most in (_LONGEST_NAME, _LONGEST_NAME // 2))
+    wide = ["W" in map(unicodedata.east_asian_width, name) for name in names]
+    return told_apart([halved[i] if wide[i] else full[i] for i in range(len(names))], names, " #")
 
 
 @cache

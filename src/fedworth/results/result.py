@@ -10,6 +10,7 @@ from fedworth.clients import Client
 from fedworth.errors import FedworthError, refusing
 from fedworth.files import Document, PathLike, check_writable, write_atomically
 from fedworth.policy import VALUATION_TERMS, Policy
+from fedworth.policy.settling import AUTOMATIC, departures, refuse_choices
 from fedworth.policy.terms import content_hash
 from fedworth.results.options import ModelOptions
 from fedworth.results.parts import Attendance, Member, Provenance
@@ -44,7 +45,9 @@ class Result(Document, Provenance):
     options: ModelOptions = ModelOptions()
     policy: Policy | None = None  # the one it was valued under
     agreed_policy: str | None = None  # the hash that the run holds
+    not_automatic: tuple[str, ...] = ()  # "game" and "estimator", where `auto` would have picked another
     rounds: int | None = None
+    lineage: tuple[str, ...] = Field((), repr=False)  # a hash of the run as it stood after each round
     attendance: tuple[Attendance, ...] = Field((), repr=False)
     signs: tuple[Sign, ...] = ()
 
@@ -116,6 +119,11 @@ class Result(Document, Provenance):
         return {client: self.everyone - alone for client, alone in self.alone.items()}
 
     @property
+    def is_first_format(self) -> bool:
+        """Whether release 0.2.0 or an earlier one valued the run, so that its rules apply."""
+        return self.library is not None and self.baseline is None
+
+    @property
     def has_built_in_metric(self) -> bool:
         """Format version 1 does not say, but had only these."""
         first = ("accuracy", "balanced-accuracy", "macro-f1", "auroc", "log-loss", "r2", "squared-error")
@@ -153,10 +161,9 @@ class Result(Document, Provenance):
         """Refuse a policy that calls for other values than these."""
         wanted = {term: getattr(policy, term) for term in (*VALUATION_TERMS, "test_set")}
         used = {term: getattr(self, term) for term in VALUATION_TERMS} | {"test_set": self.test_sha256}
-        if policy.estimator == "auto" and self.estimator in ("exact", "surrogate"):
-            used["estimator"] = "auto"
-        if policy.game == "auto" and self.game in ("replay", "blend"):
-            used["game"] = "auto"
+        for term in ("game", "estimator"):
+            if wanted[term] in (None, "auto") and used[term] in AUTOMATIC and term not in self.not_automatic:
+                used[term] = "auto"
         if self.baseline is None:
             used["baseline"] = "initial"
         if policy.metric:
@@ -171,6 +178,8 @@ class Result(Document, Provenance):
             conflicts.append(
                 f"its metric is the built-in {policy.metric}, and the result's is another function"
             )
+        if policy.metric and ":" in policy.metric and self.metric_built_in and not conflicts:
+            conflicts.append(f"its metric is the function {policy.metric}, and the result's is built in")
         payees = {entry.client: entry.member for entry in self.attendance} or {c: c for c in self.values}
         conflicts += [
             f"its roster pays {policy.payee(client)!r} for {client!r}, and the result pays {member!r}"
@@ -181,6 +190,11 @@ class Result(Document, Provenance):
             raise FedworthError(
                 f"The result was not valued under this policy: {conflicts[0]}. Value the run again with it."
             )
+        # A result of `shapley` has no game or baseline to agree on.
+        is_of_a_run = any((self.library, self.policy, self.agreed_policy))
+        if is_of_a_run and not self.is_first_format and policy.binds(self.agreed_policy):
+            chosen = {term: used[term] for term in VALUATION_TERMS if term != "metric"}
+            refuse_choices(departures(policy, chosen, self.settings))
 
     def check_gain(self) -> None:
         """Refuse unless the clients together gained something that can be shared."""

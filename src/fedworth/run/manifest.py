@@ -3,7 +3,7 @@
 import hashlib
 import json
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Self
 
@@ -78,6 +78,25 @@ class Manifest(Document):
         """The SHA-256 of what `sha256sum *.safetensors` prints in the folder."""
         lines = "".join(f"{digest}  {name}\n" for name, digest in sorted(self.sha256.items()))
         return hashlib.sha256(lines.encode()).hexdigest()
+
+    def only(self, names: Collection[str]) -> Self:
+        """The manifest without the rounds and solo models that are not among `names`."""
+        kept = {n: digest for n, digest in self.sha256.items() if n in names or n in (INITIAL, SIMULATION)}
+        return self.model_copy(update={"sha256": kept, "rounds": len(list(filter(_ROUND.fullmatch, kept)))})
+
+    def lineage(self) -> tuple[str, ...]:
+        """Half the fingerprint that the run had after each round, leaving out its solo models."""
+
+        def line(name: str) -> bytes:
+            return f"{self.sha256[name]}  {name}\n".encode() if name in self.sha256 else b""
+
+        running, found = hashlib.sha256(line(INITIAL)), []
+        for number in range(1, self.rounds + 1):
+            running.update(line(round_file(number)))
+            whole = running.copy()
+            whole.update(line(SIMULATION))
+            found.append(whole.hexdigest()[:32])
+        return tuple(found)
 
     @classmethod
     def of(cls, folder: Path) -> Self:

@@ -1,6 +1,7 @@
 """Reading a run."""
 
-from collections.abc import Iterator, Sequence
+import copy
+from collections.abc import Collection, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,9 +12,10 @@ from torch import Tensor
 
 from fedworth import files, progress
 from fedworth.clients import Client, in_order
-from fedworth.errors import FedworthError, refusing
+from fedworth.errors import FedworthError, refusing, whole_number
 from fedworth.run import manifest
 from fedworth.run.headers import RoundHeader, RunHeader, SoloHeader
+from fedworth.run.lock import is_held
 from fedworth.run.manifest import Manifest
 from fedworth.run.servers import Other, ServerRule
 from fedworth.run.solos import Solo, around, between
@@ -67,7 +69,6 @@ class Run:
         with refusing("A run is named by the path of its folder", TypeError):
             self.path = Path(path)
         self._manifest = Manifest.of(self.path)
-        self.fingerprint = self._manifest.fingerprint
         self.size = self._verify()  # bytes
         header = read_header(self.path)
         self.server: ServerRule = header.server
@@ -77,9 +78,77 @@ class Run:
         self.incomplete = self._why_incomplete()
         self.shapes = {key: tensor.shape for key, tensor in self.initial().items()}
         self.rounds = tuple(map(self._round, range(1, self._manifest.rounds + 1)))
+        self._solo_headers: dict[str, SoloHeader] = {}
+        self.is_part = False  # whether it stands for only some of what its folder holds
+        self._index()
+
+    def _index(self) -> None:
+        self.fingerprint = self._manifest.fingerprint
         self.clients = in_order(client for round_ in self.rounds for client in round_.weights)
         self._weights = self.weights_by_client()
         self.solos = self._solos()  # by rounds. Someone who never joined may be here, and is no client
+
+    @property
+    def is_being_recorded(self) -> bool:
+        """Whether a recorder has the folder open. The lock file that a crash leaves does not count."""
+        return is_held(self.path / manifest.LOCK)
+
+    @property
+    def lineage(self) -> tuple[str, ...]:
+        """A hash for each round, which every later state of this run shares."""
+        return self._manifest.lineage()
+
+    def first(self, rounds: int) -> "Run":
+        """The first rounds as a run of their own.
+
+        Of the solo models that were added after the next round, it has only those that it uses.
+
+        Args:
+            rounds: How many.
+
+        Returns:
+            A run that reads the same folder.
+
+        Example:
+            >>> import fedworth
+            >>> with fedworth.Recorder("three", {"w": [0.0]}) as recorder:
+            ...     for w in (1.0, 2.0, 3.0):
+            ...         recorder.add_round({"alice": {"w": [w]}}, {"alice": 1}, {"w": [w]})
+            >>> fedworth.Run("three").first(2).latest()
+            {'w': tensor([2.], dtype=torch.float64)}
+        """
+        if (rounds := whole_number("`rounds`", rounds, least=1)) > len(self.rounds):
+            raise FedworthError(f"The run {self.path} holds {len(self.rounds)} rounds so far, not {rounds}.")
+        names = list(self._manifest.sha256)
+        then = names[: names.index(manifest.round_file(rounds + 1))] if rounds < len(self.rounds) else names
+        whole = self._only({*then, *manifest.solo_files(names)})
+        used = (manifest.solo_file(c, s.rounds) for c in whole.solos for s in whole.solo_checkpoints(c))
+        return self._only({*then, *used})
+
+    def as_of(self, fingerprint: str | None, rounds: int | None) -> "Run":
+        """The run as it was valued, before more rounds or solo models were added to it."""
+        if fingerprint == self.fingerprint:
+            return self
+        names = list(self._manifest.sha256)
+        if rounds and 0 < rounds <= len(self.rounds):
+            # Whatever was added before that round was there when it was valued.
+            for count in range(names.index(manifest.round_file(rounds)) + 1, len(names) + 1):
+                is_new = count == len(names) or manifest.solo_files([names[count]])
+                part = self._only(set(names[:count])).first(rounds) if is_new else self
+                if part.fingerprint == fingerprint:
+                    return part
+        raise FedworthError(
+            f"{self.path} is not the result's run: neither it nor an earlier state of it has the "
+            f"fingerprint {fingerprint}."
+        )
+
+    def _only(self, names: Collection[str]) -> "Run":
+        part = copy.copy(self)
+        part._manifest, part.is_part = self._manifest.only(names), True
+        part.rounds = self.rounds[: part._manifest.rounds]
+        part.incomplete = self.incomplete if part.rounds == self.rounds else None
+        part._index()
+        return part
 
     @property
     def why_not_replayable(self) -> str | None:
@@ -209,7 +278,9 @@ class Run:
         found: dict[Client, list[Solo]] = {}
         for name in manifest.solo_files(self._manifest.sha256):
             with refusing(f"The header of {self.path / name} is damaged", ValueError):
-                header = SoloHeader.model_validate(TensorFile(self.path / name).header)
+                if name not in self._solo_headers:
+                    self._solo_headers[name] = SoloHeader.model_validate(TensorFile(self.path / name).header)
+                header = self._solo_headers[name]
                 if name != manifest.solo_file(header.client, header.rounds):
                     raise ValueError("it belongs to a file of another name.")
             joined = next(iter(self._weights.get(header.client, ())), None)

@@ -15,6 +15,7 @@ from fedworth.files import SCRATCH_PREFIX, PathLike, flush, write_atomically
 from fedworth.policy import PolicyChoice
 from fedworth.run import manifest
 from fedworth.run.headers import Header, RoundHeader, RunHeader, SoloHeader
+from fedworth.run.lock import OPEN_ENDED
 from fedworth.run.manifest import Manifest
 from fedworth.run.reader import Run, Simulation
 from fedworth.run.servers import ServerRule
@@ -203,6 +204,10 @@ class Recorder:
         with refusing(f"Cannot mark {self.path} as incomplete", OSError):
             spare.replace(mark)
             flush(mark)
+
+    def expect_no_close(self) -> None:
+        """Let this process value the run while it is open, where nobody can tell when training ends."""
+        OPEN_ENDED.add(self._lock)
 
     def close(self) -> None:
         if self._lock.is_locked:

@@ -2,7 +2,9 @@
 
 import copy
 import hashlib
+import json
 from collections.abc import Iterator
+from contextlib import contextmanager
 from itertools import groupby
 from typing import Any
 
@@ -25,7 +27,8 @@ class TestSet:
     __test__ = False  # despite the name, not for pytest to collect
 
     def __init__(self, source: Any, seed: int, next_token: bool = False) -> None:
-        self.batches = self._as_read = read_batches(source, "test set", seed, next_token)
+        with _rewound(source):
+            self.batches = self._as_read = read_batches(source, "test set", seed, next_token)
         self.batches_were_chosen = comes_in_batches(source)
         self.rows: int = self.batches[-1].rows.stop
         if self.rows < 2:
@@ -34,16 +37,27 @@ class TestSet:
         order = torch.randperm(self.rows, generator=torch.Generator().manual_seed(seed))
         self.folds = order % self.fold_count
 
-    def sha256(self) -> str:
-        """A hash of the rows in their order, whatever their batches, precision and device."""
-        whole = hashlib.sha256()
+    def sha256(self, agreed: str | None = None) -> str:
+        """A hash of the rows in their order, whatever their batches, precision and device.
+
+        Release 0.2.0 left out the names of several inputs. That hash is given only if it is the `agreed` one.
+        """
+        columns = self._column_hashes()
+        plain, names = hashlib.sha256(b"".join(columns)).hexdigest(), list(self._as_read[0].inputs.named)
+        if len(names) < 2 or plain == agreed:
+            return plain
+        named = sorted(zip(names, (column.hex() for column in columns), strict=False))
+        return hashlib.sha256(json.dumps(named).encode() + columns[-1]).hexdigest()
+
+    def _column_hashes(self) -> list[bytes]:
+        hashes = []
         for parts in zip(*([*batch.inputs, batch.labels] for batch in self._as_read), strict=True):
             column = hashlib.sha256(f"{self.rows} x {parts[0].shape[1:].numel()}".encode())
             for part in parts:
                 plain = part.to(torch.float32 if part.is_floating_point() else torch.int64)
                 column.update(plain.contiguous().numpy().data)
-            whole.update(column.digest())
-        return whole.hexdigest()
+            hashes.append(column.digest())
+        return hashes
 
     def as_source(self) -> list[tuple[Any, Tensor]]:
         """The same batches, in a form that can be sent elsewhere and read again."""
@@ -58,6 +72,24 @@ class TestSet:
     def regrouped(self, most_rows: int) -> "TestSet":
         """In batches that are large enough to be quick and small enough to fit."""
         return self.holding(list(_regrouped(self.batches, min(most_rows, _BATCH_ROWS))))
+
+
+@contextmanager
+def _rewound(loader: Any) -> Iterator[None]:
+    """A loader with a generator of its own shuffles as it did the first time, and is left as it was."""
+    samplers = (
+        getattr(loader, "sampler", None),
+        getattr(getattr(loader, "batch_sampler", None), "sampler", None),
+    )
+    owned = (getattr(owner, "generator", None) for owner in (loader, *samplers))
+    states = [(own, own.get_state()) for own in owned if isinstance(own, torch.Generator)]
+    for generator, _ in states:
+        generator.manual_seed(generator.initial_seed())
+    try:
+        yield
+    finally:
+        for generator, state in states:
+            generator.set_state(state)
 
 
 def _regrouped(batches: list[Batch], most_rows: int) -> Iterator[Batch]:

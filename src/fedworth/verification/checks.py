@@ -8,21 +8,22 @@ from typing import TYPE_CHECKING, Any
 
 from fedworth.clients import Client
 from fedworth.errors import FedworthError
-from fedworth.estimators.recompute import recompute
 from fedworth.files import PathLike
 from fedworth.payouts import Payout, pay
+from fedworth.payouts.paying import Earlier, earlier_payouts, split
+from fedworth.payouts.payout import load_either
 from fedworth.policy import Policy, PolicyChoice, as_policy
-from fedworth.policy.money import Amount
-from fedworth.report.statements import Statement, statement_figures
-from fedworth.results import Estimate, Result
-from fedworth.verification.differences import fail
+from fedworth.policy.money import Amount, in_units, to_units
+from fedworth.report.statements import Statements
+from fedworth.results import Result
+from fedworth.verification.chain import check_chain
+from fedworth.verification.figures import check_own_figures
+from fedworth.verification.statements import Statement
 
 if TYPE_CHECKING:
     from fedworth.run import Run
     from fedworth.scoring.metrics import MetricChoice
 
-# Of the largest value. Machines differ in the last bits, and the surrogate's solves magnify that.
-_TOLERANCE = 1e-6
 _FIRST_FORMAT = (
     "This result has format version 1, and is checked by the rules of its time: its baseline is the initial "
     "model, the terms that its policy leaves out were open, and its ranges leave out the method's error."
@@ -44,11 +45,12 @@ class Verification:
 
 
 def verify(
-    result: Result | PathLike,
+    result: Result | Payout | PathLike,
     statements: PathLike | Iterable[PathLike] = (),
     *,
     pot: Amount | None = None,
     policy: PolicyChoice = None,
+    earlier: Earlier = (),
     run: "PathLike | Run | None" = None,
     model: Any = None,
     test: Any = None,
@@ -61,10 +63,12 @@ def verify(
     """Recompute a result's values, and every amount, or refuse naming the figure that differs.
 
     Args:
-        result: The result, or its file.
+        result: A result or a payout, or the file of either. A payout brings its pot, its policy and all
+            earlier instalments, and each of those is checked.
         statements: Members' pages, or folders of them. They quote the pot.
         pot: An amount to split, if no statement gives one.
         policy: The one that the pot was split under, if that is not the result's.
+        earlier: With a result, the instalments that were paid before.
         run: With it, every coalition is scored again too.
         model: As for `value`, like `test`, `evaluate` and `device`.
         metric: The function, if the result's metric is not built in.
@@ -86,38 +90,76 @@ def verify(
         and any(given is not None for given in (model, test, metric, evaluate))
     ):
         raise FedworthError("Rescoring needs the run as well as the model and the test set.")
-    result = result if isinstance(result, Result) else Result.load(result)
-    policy, pages = as_policy(policy) or result.policy or Policy(), _read(statements)
-    _check_values(result)
-    result.check_valued_under(result.policy or Policy())
-    result.check_valued_under(policy)
-
+    subject = result if isinstance(result, Result | Payout) else load_either(result)
+    terms, pages = as_policy(policy), _read(statements)
+    if isinstance(subject, Payout):
+        _check_same(subject, pot, terms, earlier_payouts(earlier))
+        check_chain(subject.chain)
+        assert subject.result
+        result, terms = subject.result, subject.policy
+    else:
+        result, terms = subject, terms or subject.policy or Policy()
+        check_own_figures(result)
+        result.check_valued_under(result.policy or Policy())
+        result.check_valued_under(terms)
     digest = result.sha256
     for page in pages:
-        _check_hashes(page, digest, policy)
-    if pot is None and pages:
-        pot = pages[0].quoted("pot").replace(",", "")
-    payout = None if pot is None else pay(result, pot, policy)
+        page.check_hashes(digest, terms.sha256)
+    payout = subject if isinstance(subject, Payout) else _paid(result, pot, terms, earlier, pages)
     if payout and pages:
-        figures = statement_figures(result, payout)
+        written = Statements(payout)
         for page in pages:
-            _check_statement(page, figures)
+            page.check(payout, written)
 
-    difference = None
+    before = payout.earlier if payout else ()
+    results = [result, *filter(None, (each.result for each in before))]
+    difference, notes = None, [_FIRST_FORMAT] * any(each.is_first_format for each in results)
     if run is not None:
-        from fedworth.verification.rescoring import rescore
+        from fedworth.verification.rescoring import rescore_all
 
-        difference = rescore(result, run, model, test, metric, evaluate, device)
+        difference, more = rescore_all(result, payout, run, model, test, metric, evaluate, device)
+        notes += more
     if predictions is not None:
         from fedworth.verification.predictions import rescore_predictions
 
-        difference = rescore_predictions(result, predictions, classes, metric)
-    warning = payout.policy_warning if payout else result.policy_warning
+        difference = rescore_predictions(result, payout, predictions, classes, metric)
+        notes += ["Not rescored: the earlier instalments, which had other predictions."] * bool(before)
+    warning = payout.policy_warning if payout else terms.departure_from(result.agreed_policy)
     members = tuple(page.member for page in pages)
-    notes = (_FIRST_FORMAT,) * (result.library is not None and result.baseline is None)
     return Verification(
-        digest, len(result.utilities), difference is not None, difference, members, payout, warning, notes
+        digest,
+        len(result.utilities),
+        difference is not None,
+        difference,
+        members,
+        payout,
+        warning,
+        tuple(notes),
     )
+
+
+def _paid(
+    result: Result, pot: Amount | None, policy: Policy, earlier: Earlier, pages: list[Statement]
+) -> Payout | None:
+    check_chain(chain := earlier_payouts(earlier))
+    if pot is None and pages:
+        pot = pages[0].quoted("pot").replace(",", "")
+    if pot is None:
+        return None
+    # Release 0.2.0 paid however noisy the values were, and only a statement shows that it ran `shapley`.
+    if pages and result.baseline is None and not chain and all(page.version == 1 for page in pages):
+        return split(result, pot, policy)
+    return pay(result, pot, policy, earlier=chain)
+
+
+def _check_same(payout: Payout, pot: Amount | None, policy: Policy | None, chain: tuple[Payout, ...]) -> None:
+    decimals = payout.policy.decimals
+    if pot is not None and to_units(pot, decimals, "The pot") != in_units(payout.pot, decimals):
+        raise FedworthError(f"The payout's pot is {payout.pot:f}, not {pot}.")
+    if policy and policy.sha256 != payout.policy.sha256:
+        raise FedworthError(f"The payout's policy has the hash {payout.policy.sha256}, not {policy.sha256}.")
+    if chain != payout.earlier[: len(chain)]:
+        raise FedworthError("The payout's earlier instalments are not those that were given.")
 
 
 def _read(statements: PathLike | Iterable[PathLike]) -> list[Statement]:
@@ -128,64 +170,3 @@ def _read(statements: PathLike | Iterable[PathLike]) -> list[Statement]:
             raise FedworthError(f"The folder {path} holds no statements.")
         pages += map(Statement.read, files)
     return pages
-
-
-def _check_values(result: Result) -> None:
-    again = recompute(result)
-    slack = _TOLERANCE * max(map(abs, again.values.values())) + 1e-12 * abs(again.everyone)
-    total = abs(sum(again.values.values())) or 1
-    pairs: list[tuple[str, float, float, float]] = [
-        ("the score of nobody", result.nobody, again.nobody, 0),
-        ("the score of everyone", result.everyone, again.everyone, 0),
-        ("the number of coalitions", result.evaluations, again.evaluations, 0),
-        ("the number of utilities", len(result.utilities), again.evaluations, 0),
-    ]
-    none = Estimate(value=0, sampling=0, test_set=0)
-    for saved, found in zip(result.members, again.members, strict=True):
-        name, share, due = repr(saved.client), saved.share or none, found.share or none
-        pairs += [
-            (f"the value of {name}", saved.value, found.value, slack),
-            (f"the share of {name}", share.value, due.value, slack / total * (1 + abs(due.value))),
-            # A margin is a square root, which magnifies rounding near zero.
-            (f"the sampling margin of {name}", saved.sampling, found.sampling, 100 * slack),
-            (
-                f"the sampling margin of the share of {name}",
-                share.sampling,
-                due.sampling,
-                100 * slack / total,
-            ),
-        ]
-    fail(
-        "The result was altered",
-        [
-            f"{what} is {saved:.10g}, but its utilities give {found:.10g}"
-            for what, saved, found, allowed in pairs
-            if abs(saved - found) > allowed
-        ],
-    )
-
-
-def _check_hashes(page: Statement, digest: str, policy: Policy) -> None:
-    if (quoted := page.quoted("result hash")) != digest:
-        raise FedworthError(
-            f"The statement {page.path} quotes the result hash {quoted}, but this result has {digest}. "
-            "One of them was altered, or they do not belong together."
-        )
-    if (quoted := page.quoted("policy hash")) != policy.sha256:
-        raise FedworthError(
-            f"The statement {page.path} quotes the policy hash {quoted}, but this policy has "
-            f"{policy.sha256}. Ask for the file that the pot was split under, and give it with --policy."
-        )
-
-
-def _check_statement(page: Statement, figures: dict[Client, dict[str, str]]) -> None:
-    if page.member not in figures:
-        raise FedworthError(f"The statement {page.path} is for {page.member!r}, who is not in the result.")
-    due, shown = figures[page.member], {name for name, _ in page.figures}
-    differences = [
-        f"its {name} reads {text!r}, and should read {due.get(name, '')!r}"
-        for name, text in page.figures
-        if text.split() != due.get(name, "").split()
-    ]
-    differences += [f"it lacks its {name}" for name, text in due.items() if text and name not in shown]
-    fail(f"The statement of {page.member!r} ({page.path}) does not match the result", differences)
