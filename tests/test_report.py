@@ -50,6 +50,8 @@ def opened(browser, path, width, media="screen"):
     assert page.evaluate("document.documentElement.scrollWidth") <= width
     cut = "[...document.querySelectorAll('table')].filter(t => t.offsetWidth > t.parentNode.clientWidth + 1)"
     assert set(page.evaluate(cut + ".map(t => t.id)")) == set()
+    broken = "[...document.querySelectorAll('.sums td bdi')].filter(e => e.getClientRects().length > 1)"
+    assert page.evaluate(broken + ".length") == 0
     smallest = """Math.min(...[...document.querySelectorAll('p, td, th, small, code, text')].map(
         e => parseFloat(getComputedStyle(e).fontSize) * (e.ownerSVGElement?.getScreenCTM().a ?? 1)))"""
     assert page.evaluate(smallest) >= 10
@@ -150,8 +152,8 @@ def test_a_statement_says_why_and_its_arithmetic_adds_up():
     for expected in (
         "Lakes · Statement of 2027-03-31",
         "Ask Ann, 555.",
-        "That is 5.1% of the gain, less than an equal part of 25.0%.",
-        "Alone, you reached 5. With the others you reached 98, so you gained 93.0 by joining.",
+        "That is 5.1% of the gain, less than an equal part, which would be 25.0%.",
+        "Alone, you reached 5.00. With the others you reached 98.00, so you gained 93.0 by joining.",
         "Shared equally: 200.00 among 4 members50.00",
         "5.00% of 800.0040.00",
         "floor or cap+47.50 Your amount137.50",
@@ -192,11 +194,11 @@ def test_the_pages_show_scores_alone_sites_and_what_the_ranges_cover(tmp_path):
             recorder.add_solo(client, {"w": model["w"] / 2}, rounds=1)
     result = fedworth.value(run, evaluate=evaluate)
     statement = text_of(statement_page(fedworth.pay(result, 100, Policy(late_solo="accept")), "b"))
-    assert "Alone, you reached 0.25. With the others you reached 1.25, so you gained 1.00 by" in statement
+    assert "Alone, you reached 0.250. With the others you reached 1.250, so you gained 1.00 by" in statement
     assert "Hurt onthe test cases at west (-0." in statement
     assert "a function that the operator supplied" in statement
     report = text_of(report_page(result))
-    assert all(part in report for part in ("Gained by joining", "Value by site", "a baseline of 0,"))
+    assert all(part in report for part in ("Gained by joining", "Value by site", "a baseline of 0.000,"))
     assert "Covered: the method" in report
     assert "Not covered: the test cases" in report
     assert not re.search("amount|statement|ranges are wide", report)

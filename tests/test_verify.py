@@ -203,6 +203,7 @@ def test_a_nudge_is_measured_against_the_gain_and_not_the_score(tmp_path):
         (lambda saved: saved.update(initial=0.01), "initial model's score"),
         (lambda saved: saved.update(notes=[]), "lacks the note: The ranges are wide"),
         (lambda saved: saved.update(pot_noise=None), "sampling noise"),
+        (lambda saved: saved.update(baseline=None), "names no baseline"),
         (lambda saved: saved.update(lineage=[]), "history of rounds"),
     ],
 )

@@ -3,6 +3,8 @@
 Statements hold these words and are verified letter for letter, so a change needs a new statement version.
 """
 
+import math
+
 from fedworth.policy import Policy
 from fedworth.policy.terms import DEFAULT_PRECISION
 from fedworth.results import Result, Sign
@@ -42,8 +44,9 @@ def sign_meaning(sign: Sign) -> str:
 
 
 def score(result: Result, utility: float) -> str:
-    """A utility in the metric's own terms."""
-    return f"{utility if result.higher_is_better else -utility:z,.4g}"
+    """A utility in the metric's own terms, with enough decimals for four digits of the gain."""
+    decimals = max(0, 3 - math.floor(math.log10(abs(result.everyone - result.nobody) or 1)))
+    return f"{utility if result.higher_is_better else -utility:z,.{decimals}f}"
 
 
 def measure(result: Result) -> str:

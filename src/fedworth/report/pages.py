@@ -18,6 +18,7 @@ from fedworth.results import Result
 from fedworth.results.parts import figure_format
 
 _MOST_COLUMNS = 20
+_SHOWN_APART = {"roster", "rulings", "test_set", "consortium", "contact"}
 Parts = Mapping[Client, Mapping[Any, float]]  # each member's value, by class or by site
 
 
@@ -39,7 +40,7 @@ def report_page(result: Result, payout: Payout | None = None, letterhead: Letter
     pictures |= {"turnout": plots.turnout} if result.rounds else {}
     policy = payout.policy if payout else result.policy
     agreed = payout.agreed_policy if payout else result.agreed_policy
-    written = policy.model_dump(exclude_defaults=True, exclude={"roster", "rulings"}) if policy else {}
+    written = policy.model_dump(exclude_defaults=True, exclude=_SHOWN_APART) if policy else {}
     return template("report.html").render(
         result=result,
         payout=payout,

@@ -15,7 +15,7 @@ from fedworth.results import Member, Result
 from fedworth.results.parts import figure_format
 
 _MOST_PLACES = 4
-_ALIKE = 1.25  # two parts within this factor read as about the same
+_ALIKE = 1.15  # two parts within this factor read as about the same
 
 
 class Reasons:
@@ -41,8 +41,8 @@ class Reasons:
             return "On average, groups scored worse with you than without you, so your value is below zero."
         if member.value == 0:
             return "On average, groups scored no better with you than without you."
-        how = _compared(share, equal, "more than", "about", "less than")
-        return f"That is {share:.1%} of the gain, {how} an equal part of {equal:.1%}."
+        how = _compared(share, equal, "more than", "close to", "less than")
+        return f"That is {share:.1%} of the gain, {how} an equal part, which would be {equal:.1%}."
 
     def effort(self, member: Member) -> str:
         """Its size and turnout, beside its value."""

@@ -37,6 +37,12 @@ def margin_pairs(result: Result, again: Result, kind: str, allowed: float) -> It
 
 def check_own_figures(result: Result) -> None:
     """Refuse unless the seed draws the result's coalitions, and their utilities give its figures."""
+    is_newer = result.lineage or result.initial is not None or result.metric_built_in is not None
+    if result.is_first_format and (is_newer or not str(result.library).startswith(("0.1.", "0.2."))):
+        fail(
+            "The result was altered",
+            ["it names no baseline, and only release 0.2.0 or earlier left that out"],
+        )
     again = recompute(result)
     slack = _TOLERANCE * max(map(abs, again.values.values())) + 1e-12 * abs(again.everyone)
     total = abs(sum(again.values.values())) or 1
