@@ -14,10 +14,10 @@ import fedworth
 from fedworth import FedworthError, Policy, Recorder, Result, Run
 from fedworth.aggregation.check import check_aggregates
 from fedworth.estimators import Tmc
-from fedworth.report.statements import Statement
 from fedworth.run import validation
 from fedworth.run.servers import FedAvgM, ServerRule
 from fedworth.run.tensor_files import TensorFile
+from fedworth.verification.statements import Statement
 
 ONE = {"w": torch.ones(2)}
 
