@@ -4,6 +4,7 @@ from decimal import Decimal
 from pathlib import Path
 
 import pytest
+import torch
 
 import fedworth
 from fedworth.run import Solo
@@ -48,3 +49,17 @@ def test_a_run_of_version_2_opens_whole():
     }
     assert run.solo_model("alice")["weight"][0].tolist() == pytest.approx([2, 1])
     assert run.solo_model(7)["bias"].tolist() == [0, 0]
+
+
+def run_2_inputs():
+    rows = torch.tensor([[1.0, 0], [0, 1], [1, 2], [-1, 0], [0, -2], [-2, 1]])
+    return {"model": torch.nn.Linear(2, 2), "test": (rows, torch.tensor([0, 0, 0, 1, 1, 1]))}
+
+
+def test_a_result_of_version_2_its_payout_and_its_statement_verify():
+    folder = STORED / "result-2"
+    checked = fedworth.verify(
+        folder / "payout.json", folder / "2-alice.html", run=STORED / "run-2", **run_2_inputs()
+    )
+    assert checked.result_sha256 == fedworth.Result.load(folder / "result.json").sha256
+    assert (checked.statements, checked.rescored, checked.payout.total) == (("alice",), True, 1500)
