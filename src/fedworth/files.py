@@ -56,6 +56,12 @@ def check_writable(path: Path, overwrite: bool) -> None:
         raise FedworthError(f"{path} already exists. Choose another name, or ask to overwrite it.")
 
 
+def save_text(path: PathLike, text: str, overwrite: bool) -> None:
+    with refusing(f"Cannot write {path}", OSError):
+        check_writable(Path(path), overwrite)
+        write_atomically(Path(path), text)
+
+
 class Record(BaseModel):
     """A part of a stored document."""
 

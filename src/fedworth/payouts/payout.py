@@ -12,7 +12,7 @@ from typing import Self
 
 from fedworth.clients import Client
 from fedworth.errors import refusing
-from fedworth.files import PathLike, check_writable, write_atomically
+from fedworth.files import PathLike, save_text
 from fedworth.payouts.saved import Instalment, Line, SavedPayout, is_payout_file
 from fedworth.policy import Policy
 from fedworth.policy.money import as_money, in_units
@@ -90,19 +90,15 @@ class Payout:
         return text.getvalue()
 
     def save_csv(self, path: PathLike, *, overwrite: bool = False) -> None:
-        with refusing(f"Cannot write {path}", OSError):
-            check_writable(Path(path), overwrite)
-            # Without the mark, Excel does not read UTF-8.
-            write_atomically(Path(path), "\N{BYTE ORDER MARK}" + self.to_csv())
+        # Without the mark, Excel does not read UTF-8.
+        save_text(path, "\N{BYTE ORDER MARK}" + self.to_csv(), overwrite)
 
     def to_json(self) -> str:
         return SavedPayout(instalments=tuple(map(_as_saved, self.chain))).to_json()
 
     def save(self, path: PathLike, *, overwrite: bool = False) -> None:
         """Save it as JSON, with its result, its policy and all earlier instalments."""
-        with refusing(f"Cannot write {path}", OSError):
-            check_writable(Path(path), overwrite)
-            write_atomically(Path(path), self.to_json())
+        save_text(path, self.to_json(), overwrite)
 
     @classmethod
     def load(cls, path: PathLike) -> Self:

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, ClassVar, Self
 from pydantic import Field, model_validator
 
 from fedworth.clients import Client
-from fedworth.errors import FedworthError, refusing
-from fedworth.files import Document, PathLike, check_writable, write_atomically
+from fedworth.errors import FedworthError
+from fedworth.files import Document, PathLike, save_text
 from fedworth.policy import VALUATION_TERMS, Policy
 from fedworth.policy.settling import AUTOMATIC, departures, refuse_choices
 from fedworth.policy.terms import content_hash
@@ -240,9 +240,7 @@ class Result(Document, Provenance):
         )
 
     def save(self, path: PathLike, *, overwrite: bool = False) -> None:
-        with refusing(f"Cannot write {path}", OSError):
-            check_writable(Path(path), overwrite)
-            write_atomically(Path(path), self.to_json())
+        save_text(path, self.to_json(), overwrite)
 
     @classmethod
     def load(cls, path: PathLike) -> Self:
