@@ -3,13 +3,15 @@ import html
 import re
 import shlex
 import shutil
+from typing import get_args
 
 import numpy as np
 import pytest
 
 import fedworth
 from fedworth import FedworthError, Policy
-from fedworth.report import report_page, statement_page, write_report
+from fedworth.report import explanations, report_page, statement_page, words, write_report
+from fedworth.results import Sign
 from tests import federations
 from tests.federations import TEST
 from tests.test_stored import STORED
@@ -221,6 +223,12 @@ def test_long_names_keep_their_difference_in_labels_and_file_names(tmp_path):
     for shown in (labels, files):
         assert len(set(shown)) == len(names)
         assert [sum(campus in each for each in shown) for campus in ("East", "West")] == [2, 2]
+
+
+@pytest.mark.parametrize("kind", get_args(Sign.model_fields["kind"].annotation))
+def test_every_kind_of_sign_has_a_label_and_a_meaning(kind):
+    assert words.SIGNS[kind]
+    assert explanations.sign_meaning(Sign(client="a", kind=kind, evidence="")).endswith(".")
 
 
 def test_a_result_without_a_gain_still_has_a_report():

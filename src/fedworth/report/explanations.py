@@ -33,6 +33,7 @@ _SIGNS = {
     "solo-missing": "The member did not hand in a model trained on its own data alone, as others did.",
     "solo-late": "The member handed in its own model only after it had seen the shared one.",
     "solo-copy": "The model that the member says it trained alone holds the federation's work.",
+    "site-bias": "The member's own site scored groups with this member far better than other sites did.",
     "weight-jump": "The amount of data that the member reported changed sharply.",
     "weight-outlier": "The member reported far more data than the others.",
     "non-finite": "Some groups with this member gave a broken model, and were given the lowest score.",
