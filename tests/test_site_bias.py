@@ -60,7 +60,7 @@ def test_it_needs_three_sites_and_one_named_as_the_client(valued):
 
 
 def test_a_site_favours_the_payee_of_its_client(valued):
-    policy = fedworth.Policy(roster={"b": "Beta Ltd"})
+    policy = fedworth.Policy(game="or", roster={"b": "Beta Ltd"})
     assert "site-bias" in {
         s.kind for s in valued(with_favour(0, 1, 0, 0), policy=policy).signs_by_member["Beta Ltd"]
     }
