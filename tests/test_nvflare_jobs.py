@@ -141,14 +141,15 @@ class ClippedMedian(ModelAggregator):
 
 
 class ByHand(ModelController):
-    """Fires none of the events of aggregation."""
+    """Asks one site at a time, and fires none of the events of aggregation."""
 
     num_rounds = 3
 
     def run(self):
         model = self.load_model()
         for model.current_round in range(3):
-            replies = self.send_model_and_wait(data=model)
+            sites = self.sample_clients()
+            replies = [self.send_model_and_wait(data=model, targets=[site])[0] for site in sites]
             rows = [reply.meta["NUM_STEPS_CURRENT_ROUND"] for reply in replies]
             model.params = {"weight": np.average([r.params["weight"] for r in replies], 0, rows)}
         self.save_model(model)
@@ -307,6 +308,37 @@ def test_a_server_optimiser_resumes_from_the_checkpoint_and_a_late_joiner_from_t
     np.testing.assert_allclose(run.solo_model("b")["weight"], alone)
     anew = record(optimised(3, {"weight": last}), tmp_path / "other")
     assert "checkpoint is lost in round 1" in serve(anew, sites(differences=True), tmp_path)
+
+
+def test_a_site_trains_alone_just_before_it_is_first_sampled(tmp_path):
+    class Growing(FedAvg):
+        def sample_clients(self, _):
+            return list("abc" if self.current_round else "ab")
+
+    seen = []
+    trained(record(job_of(Growing(num_rounds=3)), tmp_path / "run", solo=True), sites(seen=seen), tmp_path)
+    run = Run(tmp_path / "run")
+    assert [(solo.rounds, solo.after_round, solo.late) for solo in run.solos["c"]] == [
+        (1, 1, False),
+        (2, 1, False),
+    ]
+    assert next(start for site, _, _, start in seen if site == "c") == [[0, 0]]
+
+
+def test_an_aggregator_of_ones_own_is_found_out_as_it_trains(tmp_path, caplog):
+    trained(record(fedavg(aggregator=ClippedMedian()), tmp_path / "run"), sites(differences=True), tmp_path)
+    assert "With solo=True, any rule can be valued" in caplog.text
+
+
+def test_a_later_workflow_that_evaluates_is_no_round(tmp_path):
+    class Evaluating(ModelController):
+        def run(self):
+            self.send_model_and_wait("validate", FLModel(params={"weight": np.ones((1, 2))}))
+
+    job = fedavg()
+    job.to_server(Evaluating())
+    trained(record(job, tmp_path / "run", solo=True), sites(), tmp_path)
+    assert (len(Run(tmp_path / "run").rounds), Run(tmp_path / "run").incomplete) == (3, None)
 
 
 class FailsAlone(Script):

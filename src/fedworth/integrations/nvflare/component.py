@@ -4,7 +4,7 @@ import logging
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from functools import partial, update_wrapper
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,14 +12,18 @@ from nvflare.apis.dxo import DataKind, from_shareable
 from nvflare.apis.event_type import EventType
 from nvflare.apis.fl_component import FLComponent
 from nvflare.apis.fl_constant import FilterKey, FLContextKey
+from nvflare.apis.utils.task_utils import get_filters
+from nvflare.app_common.abstract.fl_model import FLModel
 from nvflare.app_common.abstract.model import ModelLearnableKey
 from nvflare.app_common.app_constant import AlgorithmConstants, AppConstants
 from nvflare.app_common.app_event_type import AppEventType
+from nvflare.private.privacy_manager import Scope
 
 from fedworth.errors import FedworthError, refusing
 from fedworth.integrations.live import LiveRecording, NoReplay, rule_to_record
 from fedworth.integrations.nvflare.fedworth_restart import SOLO
-from fedworth.integrations.nvflare.messages import JobAbortedError, copied, has_arrays
+from fedworth.integrations.nvflare.hooks import around, drop_late_solo
+from fedworth.integrations.nvflare.messages import JobAbortedError, copied, has_arrays, holds
 from fedworth.integrations.nvflare.paths import check_path, on_server
 from fedworth.integrations.nvflare.rounds import OpenRound
 from fedworth.integrations.nvflare.rules import FILTERED, SCAFFOLD, kinds, may_train, optimised_module, survey
@@ -93,7 +97,7 @@ class RunRecorder(FLComponent):  # type: ignore[misc]
         try:
             with refusing("Cannot begin to record", Exception):
                 yield
-        except (FedworthError, NotKeptApartError) as error:
+        except FedworthError as error:
             self._stop(error, fl_ctx)
 
     def _stop(self, error: BaseException, fl_ctx: Any) -> None:
@@ -110,11 +114,11 @@ class RunRecorder(FLComponent):  # type: ignore[misc]
             self._outgoing = runner.config.task_data_filters.get(key, [])
         self._open()
         for controller in (part for part in self._parts if "Controller" in kinds(part)):
-            _around(controller.communicator, "broadcast", partial(self._broadcast, controller))
-            _around(controller, "process_result_of_unknown_task", _drop_late_solo)
+            around(controller.communicator, "broadcast", partial(self._broadcast, controller))
+            around(controller, "process_result_of_unknown_task", drop_late_solo)
             # Not every controller has an event for its new model.
-            _around(controller, "update_model", partial(self._update_model, controller))
-            _around(controller, "save_model", partial(self._save_model, controller))
+            around(controller, "update_model", partial(self._update_model, controller))
+            around(controller, "save_model", partial(self._save_model, controller))
 
     def _open(self, *found: NoReplay) -> LiveRecording:
         rule, obstacles = survey(self._parts, self._outgoing)
@@ -167,10 +171,14 @@ class RunRecorder(FLComponent):  # type: ignore[misc]
                 self._begin(self._recording, from_shareable(message), controller)
         if (recording := self._recording) and not recording.failure:
             with recording.guarded():
-                if controller and self._round.is_open:
-                    self._finish(recording, from_shareable(message).data, fl_ctx)
+                params = from_shareable(message).data
+                if controller and self._round.ends_with(params):
+                    self._finish(recording, params, fl_ctx)
+                if self._round.is_over:
+                    self._round.check_not_waiting()
+                    self._round = OpenRound()
                 if self._round.sent is None:
-                    self._round.sent = copied(from_shareable(message).data)
+                    self._round.sent = copied(params)
 
     def _begin(self, recording: LiveRecording, dxo: Any, controller: Any) -> None:
         if dxo.data_kind != DataKind.WEIGHTS:
@@ -211,7 +219,7 @@ class RunRecorder(FLComponent):  # type: ignore[misc]
     def _follow(self, recording: LiveRecording, event_type: str, fl_ctx: Any) -> None:
         round_ = self._round
         if event_type == AppEventType.ROUND_STARTED:
-            round_.check_not_waiting()
+            round_.is_over = True  # the next task may still show its new model
         elif event_type == EventType.END_RUN:
             round_.check_not_waiting()
             if not recording.added and not _was_aborted(fl_ctx):
@@ -236,9 +244,13 @@ class RunRecorder(FLComponent):  # type: ignore[misc]
     def _check_filtered(self, recording: LiveRecording, fl_ctx: Any) -> None:
         """A filter, of the job or of the server's own policy, shows what it does only by doing it."""
         message, sent = fl_ctx.get_prop(FLContextKey.TASK_DATA), self._round.sent
-        if not sent or self._filtered or fl_ctx.get_prop(FLContextKey.TASK_NAME) in _NOT_TRAINING:
+        if not sent or self._filtered:
             return
-        if message.get_cookie(SOLO) or _holds(from_shareable(message).data, sent):
+        filters = fl_ctx.get_prop(FLContextKey.RUNNER).config.task_data_filters
+        task = fl_ctx.get_prop(FLContextKey.TASK_NAME)
+        if not get_filters(Scope.TASK_DATA_FILTERS_NAME, fl_ctx, filters, task, FilterKey.OUT):
+            return
+        if task in _NOT_TRAINING or message.get_cookie(SOLO) or holds(from_shareable(message).data, sent):
             return
         self._filtered = True
         try:
@@ -254,18 +266,21 @@ class RunRecorder(FLComponent):  # type: ignore[misc]
             model = update(*given, **named)
         finally:
             self._updating = False
-        self._shown(model, controller)
+        self._shown([model, *given, *named.values()], controller)
         return model
 
-    def _save_model(self, controller: Any, save: Callable[..., Any], model: Any) -> Any:
-        self._shown(model, controller)
-        return save(model)
+    def _save_model(self, controller: Any, save: Callable[..., Any], *given: Any, **named: Any) -> Any:
+        self._shown([*given, *named.values()], controller)
+        return save(*given, **named)
 
-    def _shown(self, model: Any, controller: Any) -> None:
+    def _shown(self, things: list[Any], controller: Any) -> None:
+        """The first model among `things` may be the round's aggregate."""
+        model = next((thing for thing in things if isinstance(thing, FLModel)), None)
         with self._lock:
-            if (recording := self._recording) and not recording.failure and self._round.is_open and model:
+            if (recording := self._recording) and not recording.failure and model:
                 with recording.guarded():
-                    self._finish(recording, model.params, controller.fl_ctx)
+                    if self._round.ends_with(model.params or {}):
+                        self._finish(recording, model.params, controller.fl_ctx)
 
     def _finish(self, recording: LiveRecording, params: Mapping[str, Any] | None, fl_ctx: Any) -> None:
         round_, self._round = self._round, OpenRound()
@@ -297,27 +312,6 @@ _EVENTS = {
     AppEventType.AFTER_SHAREABLE_TO_LEARNABLE,
     EventType.END_RUN,
 }
-
-
-def _around(owner: Any, name: str, hook: Callable[..., Any]) -> None:
-    """Have calls of this one object's method go to `hook`, with the method as its first argument."""
-    if method := getattr(owner, name, None):
-        setattr(owner, name, update_wrapper(partial(hook, method), method))
-
-
-def _drop_late_solo(process: Callable[..., None], *given: Any, **named: Any) -> None:
-    """A controller would take a solo run's reply that timed out for a part of its round."""
-    if not (named["result"] if "result" in named else given[3]).get_cookie(SOLO):
-        process(*given, **named)
-
-
-def _holds(params: Mapping[str, Any], sent: State) -> bool:
-    """Whether the tensors that a filter left in are as they were."""
-    kept = {key: params[key] for key in params.keys() & sent.keys()}
-    found = copied(kept)
-    return found.keys() == kept.keys() and all(
-        tensor.shape == sent[key].shape and bool((tensor == sent[key]).all()) for key, tensor in found.items()
-    )
 
 
 def _was_aborted(fl_ctx: Any) -> bool:

@@ -40,7 +40,9 @@ class ScriptRestarter(FLComponent):  # type: ignore[misc]
         api.context_dict.clear()  # or flare.init() would hand out the last script's closed connection
         # The job's own modules may hold state too, or seed a generator when they are imported.
         custom = fl_ctx.get_prop(FLContextKey.WORKSPACE_OBJECT).get_app_custom_dir(fl_ctx.get_job_id())
-        own = {path.stem for path in Path(custom).glob("*") if path.suffix == ".py" or path.is_dir()}
+        own = {
+            path.stem for path in Path(custom).glob("*") if path.suffix == ".py" or any(path.rglob("*.py"))
+        }
         for name in [name for name in sys.modules if name.partition(".")[0] in own and name != __name__]:
             del sys.modules[name]
         self._executor.handle_event(EventType.START_RUN, fl_ctx)

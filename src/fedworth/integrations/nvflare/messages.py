@@ -35,6 +35,15 @@ def has_arrays(params: Mapping[str, Any]) -> bool:
     return any(getattr(entry, "ndim", 0) for entry in params.values())
 
 
+def holds(params: Mapping[str, Any], sent: State) -> bool:
+    """Whether the tensors that it shares with `sent` are as they were."""
+    kept = {key: params[key] for key in params.keys() & sent.keys()}
+    found = copied(kept)
+    return found.keys() == kept.keys() and all(
+        tensor.shape == sent[key].shape and bool((tensor == sent[key]).all()) for key, tensor in found.items()
+    )
+
+
 def like(template: Mapping[str, Any], model: Mapping[str, Any]) -> dict[str, Any]:
     """`template` with the numbers of `model`, as the tensors or NumPy arrays that the clients expect."""
     params = dict(template)

@@ -1,7 +1,7 @@
 """One round, pieced together from what its events show."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from numbers import Real
 from typing import Any
 
@@ -12,7 +12,7 @@ from nvflare.app_common.app_constant import AppConstants
 
 from fedworth.errors import FedworthError
 from fedworth.integrations.arrays import plus
-from fedworth.integrations.nvflare.messages import copied
+from fedworth.integrations.nvflare.messages import copied, holds
 from fedworth.run.states import State
 
 _FEDCE_WEIGHTS = "fedce_coef"
@@ -21,16 +21,19 @@ _FEDCE_WEIGHTS = "fedce_coef"
 class OpenRound:
     def __init__(self) -> None:
         self.sent: State | None = None
+        self.is_over = False  # the controller has started another
         self.weights: dict[str, float] = {}
         self.verified: set[str] = set()  # the clients whose names the server took from their tokens
         self._claims: dict[str, str] = {}  # the name that a reply gave, and its sender's
         self._models: dict[str, State] = {}
         self._averaged: set[str] | None = None  # the keys, once the server has aggregated
 
-    @property
-    def is_open(self) -> bool:
-        """Whether it holds anything that a new model must follow."""
-        return bool(self._models) or self._averaged is not None
+    def ends_with(self, params: Mapping[str, Any]) -> bool:
+        """Whether this model follows from the round. A controller may send or save the old one again."""
+        if self._averaged is not None:
+            return True
+        sent = self.sent or {}
+        return bool(self._models) and not (params.keys() & sent.keys() and holds(params, sent))
 
     def accept(self, claim: str, result: Any, before: State) -> None:
         """`claim` is the name in the peer context, which the client writes itself."""

@@ -61,7 +61,7 @@ class SoloServer:
             self._scatter_and_gather(reply, result)
         else:
             update = getattr(self._controller, "update_model", FLModelUtils.update_model)
-            self._model = update(self._model, self._aggregate(reply))
+            self._model = update(self._model, self._aggregate(reply)) or self._model
         self._model.meta, self._model.metrics = meta | self._model.meta, None
         variates = self._model.meta.get(AlgorithmConstants.SCAFFOLD_CTRL_GLOBAL, {})
         for key, change in loaded(reply.meta.get(AlgorithmConstants.SCAFFOLD_CTRL_DIFF, {})).items():
