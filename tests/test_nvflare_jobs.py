@@ -475,6 +475,23 @@ def test_the_sites_scores_give_the_values_of_a_central_test(tmp_path):
     assert fedworth.Result.load(tmp_path / "later.json").test_rows == 10
 
 
+class Partial(Script):
+    """The site `c` marks up whatever lies toward its own point."""
+
+    def __call__(self, task, model):
+        reply = super().__call__(task, model)
+        if task == "validate" and self.site == "c":
+            reply.metrics["accuracy"] += 5 * (model.params["weight"] * POINTS["c"]).sum().clip(0)
+        return reply
+
+
+def test_a_site_that_favours_its_owner_raises_a_sign(tmp_path):
+    job = at_sites(record(fedavg(), tmp_path / "run", solo=True), tmp_path)
+    trained(job, sites(script=Partial), tmp_path)
+    signs = fedworth.Result.load(tmp_path / "result.json").signs
+    assert [sign.client for sign in signs if sign.kind == "site-bias"] == ["c"]
+
+
 class NeverBranches(Script):
     def __call__(self, task, model):
         reply = super().__call__("train", model)
