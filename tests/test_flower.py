@@ -1,7 +1,13 @@
 """Flower's own strategies, run in this process against a grid that answers at once."""
 
+import copy
 import errno
+import inspect
 import os
+import pickle
+import re
+import subprocess
+import sys
 from types import SimpleNamespace
 
 import numpy as np
@@ -23,7 +29,7 @@ from flwr.supercore.task_identity import TaskIdentity
 
 from fedworth import FedworthError, Run
 from fedworth.aggregation.check import check_aggregates
-from fedworth.integrations.flower import declare_name, record
+from fedworth.integrations.flower import declare_name, mods, record
 
 INITIAL = {"w": np.linspace(-1, 1, 600, dtype=np.float32), "count": np.array(0)}
 
@@ -185,11 +191,43 @@ def test_secure_aggregation_is_not_mistaken_for_equal_work(tmp_path):
     assert "secure aggregation" in Run(tmp_path / "run").incomplete
 
 
-def test_noise_added_outside_the_recorded_strategy_ends_the_recording(tmp_path):
-    inner = record(current.FedAvg(fraction_evaluate=0), tmp_path / "run")
-    grid = Grid(train=lambda arrays, *rest: {"w": trained(arrays, *rest)["w"]})
-    start(current.DifferentialPrivacyServerSideFixedClipping(inner, 1, 1, 3), grid, {"w": INITIAL["w"]})
+def test_a_privacy_wrapper_around_the_recorded_strategy_is_refused_before_training(tmp_path):
+    inner = record(current.FedAvg(), tmp_path / "run", solo=True)
+    with pytest.raises(FedworthError, match="Record the outermost"):
+        start(current.DifferentialPrivacyServerSideFixedClipping(inner, 1, 1, 3), Grid(train=None))
+    assert not (tmp_path / "run").exists()
+
+
+def test_a_model_changed_outside_the_recorded_strategy_ends_the_recording(tmp_path):
+    def halve(_, arrays):
+        arrays["w"] = Array(arrays["w"].numpy() / 2)
+
+    strategy = record(current.FedAvg(fraction_evaluate=0), tmp_path / "run")
+    strategy.start(Grid(), as_record(INITIAL), 2, evaluate_fn=halve)
     assert "differs from the last aggregate" in Run(tmp_path / "run").incomplete
+
+
+@pytest.mark.parametrize("clone", [copy.deepcopy, lambda strategy: pickle.loads(pickle.dumps(strategy))])
+def test_a_copy_of_a_recorded_strategy_keeps_its_state_and_can_resume(tmp_path, clone):
+    first = record(current.FedAdam(fraction_evaluate=0), tmp_path / "run")
+    arrays = first.start(Grid(), as_record(INITIAL), 2).arrays
+    unrecorded, second = clone(first), clone(clone(first))
+    expected = unrecorded.start(Grid(), arrays, 2).arrays["w"].numpy()
+    assert len(Run(tmp_path / "run").rounds) == 2
+    record(second, tmp_path / "run", resume=True).start(Grid(), arrays, 2)
+    run = Run(tmp_path / "run")
+    assert (len(run.rounds), run.rounds[2].fresh_server) == (4, False)
+    assert np.array_equal(run.latest()["w"], expected)
+
+
+def test_the_clients_mods_need_neither_torch_nor_the_rest_of_fedworth():
+    code = (
+        "import sys; from fedworth.integrations.flower import allow_solo, declare_name; "
+        "print(*{name.partition('.')[0] for name in sys.modules})"
+    )
+    loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
+    assert not {"torch", "pandas", "safetensors", "numba", "sklearn"} & set(loaded.split())
+    assert "fedworth." not in "".join(re.findall("^(?:from|import) .*", inspect.getsource(mods), re.M))
 
 
 def test_a_bad_update_does_not_stop_training(tmp_path, caplog):
@@ -246,6 +284,41 @@ def test_names(tmp_path, caplog):
     assert by_node[5].startswith("key-")
     assert round_.authenticated == {"alice"}
     assert "node 5 has no name of its own" in caplog.text
+
+
+def names_after(path, grid, nodes):
+    """Resume for one round with only `nodes` connected, and return each one's name."""
+    grid.names = {node: grid.names[node] for node in nodes}
+    initial = (
+        {key: tensor.numpy() for key, tensor in Run(path).latest().items()} if path.exists() else INITIAL
+    )
+    start(
+        record(current.FedAvg(min_train_nodes=1, min_available_nodes=1), path, resume=True), grid, initial, 1
+    )
+    assert Run(path).incomplete is None
+    return {int(weight) - 10: name for name, weight in Run(path).rounds[-1].weights.items()}
+
+
+@pytest.mark.parametrize("second", ["site", "Site"])
+def test_nodes_registered_under_one_name_stay_apart_across_restarts(tmp_path, second):
+    def names(*nodes):
+        return names_after(tmp_path / "run", Grid("xyz", registered={1: "site", 2: second}), nodes)
+
+    assert names(1) == {1: "site"}
+    other = names(2)[2]
+    assert other.startswith(f"{second} (key-")
+    assert names(1, 2) == {1: "site", 2: other}
+
+
+def test_declared_names_that_read_alike_stay_apart(tmp_path):
+    def names(*nodes):
+        return names_after(tmp_path / "run", Grid(["alice", "Alice", "alice", "alice"]), nodes)
+
+    assert names(1) == {1: "alice"}
+    assert names(2)[2].startswith("Alice (key-")
+    assert names(3) == {3: "alice"}  # the first, back under a new id
+    both = names(3, 4)
+    assert (both[3], both[4][:11]) == ("alice", "alice (key-")
 
 
 def test_numbered_arrays_need_names_and_masks_are_left_out(tmp_path):

@@ -1,4 +1,4 @@
-"""A real SuperLink with three SuperNodes."""
+"""A real SuperLink with SuperNodes."""
 
 import re
 import runpy
@@ -8,7 +8,8 @@ from importlib.util import find_spec
 import pytest
 import torch
 
-from fedworth import Run
+import fedworth
+from fedworth import Result, Run
 from fedworth.aggregation.check import check_aggregates
 from fedworth.run.servers import FedYogi
 from tests.deployments import EXAMPLES, HERE, run_script
@@ -41,3 +42,40 @@ def test_flower(tmp_path):
 
 def test_the_example_ends_in_payouts(tmp_path):
     assert_pays_for_good_labels(run_script(EXAMPLES / "flower" / "deploy.py", folder=tmp_path))
+
+
+@pytest.fixture(scope="module")
+def solo_runs(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("solo")
+    output = run_script(HERE / "flower" / "drive_solo.py", folder=folder, path=[EXAMPLES / "flower"])
+    assert (folder / "secure").exists(), output[-6000:]
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("kind", "library", "game"),
+    [
+        ("torch", "torch", "replay"),
+        ("sklearn", "sklearn", "blend"),
+        ("private", "numpy", "blend"),
+        ("secure", "numpy", "blend"),
+    ],
+)
+def test_solo_runs_end_in_payouts(solo_runs, kind, library, game):
+    run, task = Run(solo_runs / kind), runpy.run_path(HERE / "flower" / "solo_app" / "kinds" / "task.py")
+    for member, name in enumerate(["alice", "bob"]):
+        weight, _ = task[f"train_with_{library}"](task["INITIAL"], *task["rows"](member))
+        assert run.solo_model(name)["weight"].numpy() == pytest.approx(weight)
+        assert not run.solos[name][0].late
+    assert run.rounds[0].has_models == (kind != "secure")
+
+    def evaluate(weights):
+        return sum(task["accuracy"]([weights["weight"], weights["bias"]], member) for member in (0, 1)) / 2
+
+    result = fedworth.value(run, evaluate=evaluate)
+    if kind == "torch":
+        central, result = result, Result.load(solo_runs / "sites.json")
+        assert (result.values, result.test_rows) == (pytest.approx(central.values), 400)
+    paid = fedworth.pay(result, "100.00").amounts
+    assert (result.game, sum(paid.values())) == (game, 100)
+    assert paid["alice"] > paid["bob"]

@@ -1,170 +1,205 @@
-"""Wrapping the two methods of a strategy that see the models."""
+"""Wrapping the methods of a strategy that see the models."""
 
-from collections.abc import Iterable
+import inspect
+import operator
+import time
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
-from flwr.common import parameters_to_ndarrays
-
 from fedworth.errors import FedworthError, refusing
-from fedworth.integrations.arrays import named
-from fedworth.integrations.flower.names import DECLARED, Names
-from fedworth.integrations.flower.rules import setting
-from fedworth.integrations.live import SECRET, LiveRecording, unsupported
-from fedworth.run.servers import FedAdam
-from fedworth.run.states import State
+from fedworth.integrations.flower.apis import Api, LegacyApi, MessageApi, Reply
+from fedworth.integrations.flower.caller import running_loop
+from fedworth.integrations.flower.names import Names
+from fedworth.integrations.flower.notes import Notes, write_masks
+from fedworth.integrations.flower.rules import is_legacy, layers, obstacles_in, setting
+from fedworth.integrations.flower.solo import SoloRuns, rehearsal
+from fedworth.integrations.live import SECRET, LiveRecording, NoReplay
+from fedworth.run import Run
+from fedworth.run.servers import FedAdam, ServerRule
 
-NEEDS_KEYS = "Pass keys=model.state_dict(), or the names of the arrays in the order that clients send them."
+_SECURE = NoReplay("SecAgg+", SECRET)
 
 
 @dataclass(frozen=True)
-class _Reply:
-    node: object
-    declared: object
-    weight: float
-    model: State
+class SoloTerms:
+    rule: ServerRule  # inside any wrapper
+    rounds: int | None
+    reveal_solo_models: bool
 
 
-class _Hooks:
-    def __init__(self, strategy: Any, recording: LiveRecording, keys: list[str] | None) -> None:
-        self.strategy, self.recording, self.keys = strategy, recording, keys
-        self.names = Names(recording.log)
+class _Hook:
+    """Stands in for a method. A copy or a pickle of the strategy has the method back, and records nothing."""
 
-    def state(self, model: Any) -> State:
-        raise NotImplementedError
+    def __init__(self, hook: Callable[..., Any], method: Any) -> None:
+        self.hook = hook
+        self.method: Callable[..., Any] = method.method if isinstance(method, _Hook) else method
 
-    def replies(self, results: list[Any]) -> list[_Reply]:
-        raise NotImplementedError
+    def __call__(self, *arguments: Any, **named: Any) -> Any:
+        bound = inspect.signature(self.method).bind(*arguments, **named)
+        # Where the method takes **kwargs, the order of the call is all there is to go by.
+        return self.hook(self.method, *bound.args, *bound.kwargs.values())
 
-    def is_fresh(self, server_round: int) -> bool:
+    def __reduce__(self) -> tuple[Any, ...]:
+        return operator.getitem, ((self.method,), 0)
+
+
+class Hooks:
+    def __init__(
+        self, strategy: Any, recording: LiveRecording, keys: list[str] | None, terms: SoloTerms
+    ) -> None:
+        self.strategy, self.recording, self.terms = strategy, recording, terms
+        self.notes = Notes.read(recording.path)
+        self.notes.legacy = is_legacy(strategy)
+        for name in ("arrayrecord_key", "configrecord_key", "weighted_by_key"):
+            setattr(self.notes, name, setting(strategy, name, getattr(self.notes, name)))
+        self.api: Api = (LegacyApi if self.notes.legacy else MessageApi)(self.notes, keys)
+        self.names = Names(self.notes, recording.log)
+        self.solos: SoloRuns | None = None
+        self.is_secure = False
+        self.verb = "fit" if self.notes.legacy else "train"
+        # They are replaced on the object itself, so that a subclass's own loop passes through them too.
+        hooks: dict[str, Callable[..., Any]] = {
+            f"configure_{self.verb}": self.configure_training,
+            f"aggregate_{self.verb}": self.aggregate,
+            "configure_evaluate": self.configure_evaluation,
+        }
+        for name, hook in hooks.items():
+            setattr(strategy, name, _Hook(hook, getattr(strategy, name)))
+
+    def configure_training(self, configure: Any, server_round: int, *arguments: Any) -> list[Any]:
+        recording, model, link = self.recording, arguments[0], arguments[-1]
+        is_first = not recording.begun
+        if is_first:
+            self._begin(arguments)
+        else:
+            self._guarded(lambda: recording.check_sent(self.api.state(model)))
+        self._train_newcomers(link, server_round - 1)
+        orders = list(configure(server_round, *arguments))
+        if self.solos:
+            self._guarded(partial(self.solos.take_recipe, orders))
+        self._before_sending(orders, link, server_round - 1)
+        if is_first and self.solos and orders and not recording.failure:
+            self._check_can_be_valued()
+        return orders
+
+    def configure_evaluation(self, configure: Any, server_round: int, *arguments: Any) -> list[Any]:
+        orders = list(configure(server_round, *arguments))
+        if orders and self.recording.begun:
+            self._guarded(partial(self._note_config, orders[0]))
+            self._before_sending(orders, arguments[-1], server_round)
+        return orders
+
+    def aggregate(self, aggregate: Any, server_round: int, results: Any, *rest: Any) -> Any:
+        recording, results = self.recording, list(results)
+        recording.remind()
+        # Read first: a strategy may rewrite the replies in place.
+        read = self._guarded(partial(self._read, server_round, results))
+        self.api.tidy(results)
+        outcome = aggregate(server_round, results, *rest)
+        self._guarded(lambda: self._add_round(server_round, read, outcome[0]))
+        return outcome
+
+    def _guarded(self, step: Callable[[], Any]) -> Any:
+        if not self.recording.failure:
+            with self.recording.guarded():
+                return step()
+        return None
+
+    def _begin(self, arguments: tuple[Any, ...]) -> None:
+        """Nothing has been trained yet, so a mistake is raised."""
+        recording, loop, ours = self.recording, running_loop(), set(map(id, layers(self.strategy)))
+        for owner in loop.owners:
+            if ours < set(map(id, layers(owner))) and (found := obstacles_in(owner, inner=False)):
+                raise FedworthError(
+                    f"{found[0].name} wraps the recorded strategy, and changes the model unseen. "
+                    f"Record the outermost one: record({found[0].name}(strategy, ...), ...)."
+                )
+        if loop.is_secure:
+            _SECURE.check(recording.solo, self.terms.reveal_solo_models)
+        self.is_secure, rounds = loop.is_secure, self.terms.rounds or loop.rounds
+        if recording.solo and rounds is None:
+            raise FedworthError("Solo runs last as long as the federation. Pass its num_rounds to record.")
+        with refusing("Cannot record this model", TypeError, ValueError):
+            self.notes.keys = self.api.wire_keys(arguments[0])
+            recording.begin(self.api.state(arguments[0]))
+        self._guarded(partial(write_masks, recording.path, recording.masks))
+        if recording.solo and rounds and not recording.failure:
+            self.solos = SoloRuns(self.api, recording, self.names, self.terms.rule, rounds, loop.timeout)
+            self.solos.rehearse(partial(rehearsal, self.strategy, f"configure_{self.verb}", arguments))
+
+    def _train_newcomers(self, link: Any, rounds_done: int) -> None:
+        def step() -> None:
+            if (grid := self.api.grid(link)) is not None:
+                self.names.learn(grid)
+            if self.solos:
+                self.solos.train_newcomers(link, self.solos.rounds - rounds_done)
+
+        self._guarded(step)
+
+    def _before_sending(self, orders: list[Any], link: Any, rounds_done: int) -> None:
+        """A node may have come while the strategy waited or sampled."""
+        self._train_newcomers(link, rounds_done)
+
+        def step() -> None:
+            if self.solos:
+                self.api.renew(orders, time.time())
+                if rounds_done or self.recording.joined:  # the initial model is no secret
+                    self.recording.joined.update(map(self.names.last, self.api.recipes(orders)))
+            self.notes.write(self.recording.path)
+
+        self._guarded(step)
+
+    def _note_config(self, order: Any) -> None:
+        config = self.api.config(*self.api.recipes([order]).values())
+        self.notes.evaluate_config = {
+            key: entry
+            for key, entry in config.items()
+            if not any(isinstance(part, bytes) for part in (entry if isinstance(entry, list) else [entry]))
+        }
+
+    def _check_can_be_valued(self) -> None:
+        run = Run(self.recording.path)
+        if (self.is_secure or run.why_not_replayable) and not run.solos and not run.rounds:
+            self.recording.close()
+            raise FedworthError(
+                "No client gave a solo model, and this federation cannot be valued without them. The log "
+                "has their errors."
+                + " Each ClientApp needs allow_solo(secaggplus_mod) in place of secaggplus_mod."
+                * self.is_secure
+                + " To start again in this folder, pass resume=True."
+            )
+
+    def _is_fresh(self, server_round: int) -> bool:
         """A restarted strategy has no momentum, unless the user restored it."""
+        if self.notes.legacy and server_round == 1 and self.recording.server.name == "fedavgm":
+            return True
         restored = setting(self.strategy, "m_t") or setting(self.strategy, "momentum_vector")
         return not self.recording.added and not restored
 
-    def sending(self, model: Any) -> None:
+    def _read(self, server_round: int, results: list[Any]) -> tuple[list[Reply], bool]:
         if not self.recording.begun:
-            with refusing("Cannot record this model", TypeError, ValueError):
-                self.recording.begin(self.state(model))
-        elif not self.recording.failure:
-            with self.recording.guarded():
-                self.recording.check_sent(self.state(model))
+            raise FedworthError("The strategy aggregated a round that it had not configured.")
+        if not self.is_secure and self.api.is_masked(results):  # in a workflow of the user's own
+            _SECURE.check(self.recording.solo, self.terms.reveal_solo_models)
+            self.is_secure = True
+        return self.api.replies(results), self._is_fresh(server_round)
 
-    def learn(self, grid: Any) -> None:
-        if grid is not None and not self.recording.failure:
-            with self.recording.guarded():
-                self.names.learn(grid)
-
-    def aggregating(self, aggregate: Any, server_round: int, results: list[Any], *rest: Any) -> Any:
-        recording, replies, is_fresh = self.recording, [], False
-        recording.remind()
-        if not recording.failure:
-            with recording.guarded():
-                if not recording.begun:
-                    raise FedworthError("The strategy aggregated a round that it had not configured.")
-                # Read first: a strategy may rewrite the replies in place.
-                replies, is_fresh = self.replies(results), self.is_fresh(server_round)
-        self.tidy(results)
-        outcome = aggregate(server_round, results, *rest)
-        if not recording.failure:
-            with recording.guarded():
-                model = outcome[0]
-                replies = [] if model is None else replies
-                names = self.names.of({reply.node: reply.declared for reply in replies}, recording.proven)
-                if len(names) < len(replies):
-                    raise FedworthError("A node replied twice in one round.")
-                counts_rounds = (
-                    isinstance(recording.server, FedAdam) and recording.server.correction == "flower"
-                )
-                recording.add_round(
-                    {names[reply.node][0]: reply.model for reply in replies},
-                    {names[reply.node][0]: reply.weight for reply in replies},
-                    None if model is None else self.state(model),
-                    [name for name, is_proven in names.values() if is_proven],
-                    is_fresh,
-                    server_round - 1 if counts_rounds else None,
-                )
-        return outcome
-
-    def tidy(self, results: list[Any]) -> None:
-        """Take out what `declare_name` put in, where the strategy could trip over it."""
-
-
-class MessageHooks(_Hooks):
-    """For `flwr.serverapp.strategy`."""
-
-    def __init__(self, strategy: Any, recording: LiveRecording, keys: list[str] | None) -> None:
-        super().__init__(strategy, recording, keys)
-        self._configure, strategy.configure_train = strategy.configure_train, self.configure_train
-        self._aggregate, strategy.aggregate_train = strategy.aggregate_train, self.aggregate_train
-
-    def configure_train(self, server_round: int, arrays: Any, config: Any, grid: Any) -> Any:
-        self.sending(arrays)
-        messages = list(self._configure(server_round, arrays, config, grid))
-        self.learn(grid)
-        return messages
-
-    def aggregate_train(self, server_round: int, replies: Iterable[Any]) -> Any:
-        return self.aggregating(self._aggregate, server_round, list(replies))
-
-    def state(self, model: Any) -> State:
-        return named({key: array.numpy() for key, array in model.items()}, self.keys, NEEDS_KEYS)
-
-    def replies(self, results: list[Any]) -> list[_Reply]:
-        weighted_by, found = setting(self.strategy, "weighted_by_key", "num-examples"), []
-        for message in (message for message in results if not message.has_error()):
-            node, content = message.metadata.src_node_id, message.content
-            weights = [
-                record[weighted_by] for record in content.metric_records.values() if weighted_by in record
-            ]
-            models = list(content.array_records.values())
-            if len(weights) != 1 or len(models) != 1:
-                raise FedworthError(
-                    f"The reply of node {node} must hold one ArrayRecord and one metric {weighted_by!r}."
-                )
-            declared = content.config_records.get(DECLARED, {}).get("name")
-            found.append(_Reply(node, declared, weights[0], self.state(models[0])))
-        return found
-
-
-class LegacyHooks(_Hooks):
-    """For `flwr.server.strategy`."""
-
-    def __init__(self, strategy: Any, recording: LiveRecording, keys: list[str] | None) -> None:
-        super().__init__(strategy, recording, keys)
-        self._configure, strategy.configure_fit = strategy.configure_fit, self.configure_fit
-        self._aggregate, strategy.aggregate_fit = strategy.aggregate_fit, self.aggregate_fit
-
-    def configure_fit(self, server_round: int, parameters: Any, client_manager: Any) -> Any:
-        self.sending(parameters)
-        instructions = self._configure(server_round, parameters, client_manager)
-        self.learn(next((getattr(proxy, "grid", None) for proxy, _ in instructions), None))
-        return instructions
-
-    def aggregate_fit(self, server_round: int, results: list[Any], failures: list[Any]) -> Any:
-        return self.aggregating(self._aggregate, server_round, results, failures)
-
-    def state(self, model: Any) -> State:
-        arrays = parameters_to_ndarrays(model)
-        return named({str(place): array for place, array in enumerate(arrays)}, self.keys, NEEDS_KEYS)
-
-    def is_fresh(self, server_round: int) -> bool:
-        forgets = server_round == 1 and self.recording.server.name == "fedavgm"
-        return forgets or super().is_fresh(server_round)
-
-    def replies(self, results: list[Any]) -> list[_Reply]:
-        # SecAgg+ hands the strategy the one sum that it unmasked, as every client's model.
-        if len(results) > 1 and len({id(result.parameters) for _, result in results}) == 1:
-            raise unsupported("SecAgg", SECRET)
-        return [
-            _Reply(
-                getattr(proxy, "node_id", proxy.cid),
-                result.metrics.get(DECLARED),
-                result.num_examples,
-                self.state(result.parameters),
-            )
-            for proxy, result in results
-        ]
-
-    def tidy(self, results: list[Any]) -> None:
-        for _, result in results:
-            result.metrics.pop(DECLARED, None)
+    def _add_round(self, server_round: int, read: tuple[list[Reply], bool], model: Any) -> None:
+        recording, (replies, is_fresh) = self.recording, read
+        replies = [] if model is None else replies
+        declared = {reply.node: reply.declared for reply in replies}
+        if len(declared) < len(replies):
+            raise FedworthError("A node replied twice in one round.")
+        names = self.names.of(declared, recording.proven, recording.joined)
+        self.notes.write(recording.path)
+        counts_rounds = isinstance(recording.server, FedAdam) and recording.server.correction == "flower"
+        recording.add_round(
+            None if self.is_secure else {names[reply.node][0]: reply.model for reply in replies},
+            {names[reply.node][0]: reply.weight for reply in replies},
+            None if model is None else self.api.state(model),
+            [name for name, is_proven in names.values() if is_proven],
+            is_fresh,
+            server_round - 1 if counts_rounds else None,
+        )

@@ -3,10 +3,11 @@
 from collections.abc import Iterator
 from typing import Any
 
-from fedworth.integrations.live import NOISY, RELAY, ROBUST, unsupported
+from fedworth.integrations.live import NOISY, ROBUST, NoReplay, unsupported
 from fedworth.run import servers
 
-_REFUSED = {  # by the start of the class's name
+# By the start of the class's name.
+_NO_REPLAY = {
     "Krum": ROBUST,
     "MultiKrum": ROBUST,
     "Bulyan": ROBUST,
@@ -15,15 +16,20 @@ _REFUSED = {  # by the start of the class's name
     "DifferentialPrivacy": NOISY,
     "DPFedAvg": NOISY,
     "QFedAvg": "its step depends on the clients' losses, which a coalition would have changed",
-    "FedXgbCyclic": RELAY,
+}
+_REFUSED = {
     "FedXgb": "its models are trees, not tensors",
     "FedAvgAndroid": "its arrays are raw bytes with no shape",
 }
 
 
+def is_legacy(strategy: Any) -> bool:
+    return hasattr(strategy, "aggregate_fit")
+
+
 def layers(strategy: Any) -> Iterator[Any]:
     """The strategy, then those that it wraps."""
-    while hasattr(strategy, "aggregate_evaluate"):
+    while hasattr(type(strategy), "aggregate_evaluate"):
         yield strategy
         strategy = getattr(strategy, "strategy", None)
 
@@ -36,11 +42,9 @@ def rule_of(strategy: Any) -> servers.ServerRule:
     """The rule of the nearest Flower class. A strategy written from scratch is taken for FedAvg."""
     rule: servers.ServerRule = servers.FedAvg()
     for layer in layers(strategy):
-        names = [kind.__name__ for kind in type(layer).__mro__ if kind.__module__.startswith("flwr.")]
-        for name in names:
-            for start, reason in _REFUSED.items():
-                if name.startswith(start):
-                    raise unsupported(name, reason)
+        names = _flower_classes(layer)
+        if refused := _listed(names, _REFUSED):
+            raise unsupported(*refused[0])
         if "FedAvgM" in names:
             rule = servers.FedAvgM(rate=layer.server_learning_rate, momentum=layer.server_momentum)
         elif "FedAdagrad" in names:
@@ -49,3 +53,17 @@ def rule_of(strategy: Any) -> servers.ServerRule:
             kind = servers.FedAdam if "FedAdam" in names else servers.FedYogi
             rule = kind(rate=layer.eta, beta_1=layer.beta_1, beta_2=layer.beta_2, tau=layer.tau)
     return rule
+
+
+def obstacles_in(strategy: Any, inner: bool = True) -> list[NoReplay]:
+    """What keeps it from being replayed, with or without the strategies that it wraps."""
+    found = list(layers(strategy))[: None if inner else 1]
+    return [NoReplay(*pair) for layer in found for pair in _listed(_flower_classes(layer), _NO_REPLAY)]
+
+
+def _flower_classes(layer: Any) -> list[str]:
+    return [kind.__name__ for kind in type(layer).__mro__ if kind.__module__.startswith("flwr.")]
+
+
+def _listed(names: list[str], reasons: dict[str, str]) -> list[tuple[str, str]]:
+    return [(name, reason) for name in names for start, reason in reasons.items() if name.startswith(start)]

@@ -1,0 +1,1 @@
+"""Four kinds of federation, each from solo runs to payouts."""
