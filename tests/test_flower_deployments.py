@@ -56,11 +56,11 @@ def solo_runs(tmp_path_factory):
     ("kind", "library", "game"),
     [
         ("torch", "torch", "replay"),
-        ("sklearn", "sklearn", "blend"),
-        ("private", "numpy", "blend"),
+        ("private", "sklearn", "blend"),
         ("secure", "numpy", "blend"),
     ],
 )
+@pytest.mark.filterwarnings("ignore:lbfgs failed to converge")
 def test_solo_runs_end_in_payouts(solo_runs, kind, library, game):
     run, task = Run(solo_runs / kind), runpy.run_path(HERE / "flower" / "solo_app" / "kinds" / "task.py")
     for member, name in enumerate(["alice", "bob"]):

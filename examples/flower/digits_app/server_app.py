@@ -13,7 +13,7 @@ app = ServerApp()
 def main(grid: Grid, context: Context) -> None:
     run, model = context.run_config["run"], task.make_model()
     strategy = FedAvg(min_train_nodes=3, min_available_nodes=3, fraction_evaluate=0)
-    strategy = record(strategy, run)
+    strategy = record(strategy, run, solo=True)
     strategy.start(grid, ArrayRecord(model.state_dict()), num_rounds=context.run_config["rounds"])
 
     result = fedworth.value(run, model, task.test_set())

@@ -1,1 +1,1 @@
-"""Four kinds of federation, each from solo runs to payouts."""
+"""Three kinds of federation, each from solo runs to payouts."""

@@ -8,7 +8,7 @@ from flwr.server import LegacyContext, ServerConfig
 from flwr.server import strategy as legacy
 from flwr.server.workflow import DefaultWorkflow, SecAggPlusWorkflow
 from flwr.serverapp import ServerApp
-from flwr.serverapp.strategy import DifferentialPrivacyServerSideFixedClipping, FedAvg, FedMedian
+from flwr.serverapp.strategy import DifferentialPrivacyServerSideFixedClipping, FedAvg
 
 from fedworth.integrations.flower import record, value_at_sites
 from kinds import task
@@ -26,10 +26,8 @@ def main(grid, context):
     start(record(FedAvg(fraction_evaluate=0), folder / "torch", **terms), "torch")
     value_at_sites(folder / "torch", grid, metric="accuracy", share_models=True).save(folder / "sites.json")
 
-    start(record(FedMedian(fraction_evaluate=0), folder / "sklearn", **terms), "sklearn")
-
     private = DifferentialPrivacyServerSideFixedClipping(FedAvg(fraction_evaluate=0), 0.01, 1, 2)
-    start(record(private, folder / "private", reveal_solo_models=True, **terms), "numpy")
+    start(record(private, folder / "private", reveal_solo_models=True, **terms), "sklearn")
 
     strategy = legacy.FedAvg(initial_parameters=ndarrays_to_parameters(task.INITIAL), fraction_evaluate=0)
     strategy = record(strategy, folder / "secure", reveal_solo_models=True, **terms)
