@@ -174,6 +174,7 @@ def test_any_rule_trains_as_without_solo_runs_and_is_valued_at_the_sites(tmp_pat
     assert alone(tmp_path) == THREE_ROUNDS
     result = value_at_sites(tmp_path, grid, metric="loss", share_models=True)
     assert result.game == game
+    fedworth.verify(result)
     assert result.values == pytest.approx(fedworth.value(tmp_path, evaluate=central).values)
 
 
@@ -270,7 +271,12 @@ def test_a_client_that_fails_alone_does_not_stop_training(tmp_path, api):
 def test_clients_with_no_mod_and_a_mask(tmp_path):
     grid = Grid(message_app(mods=()))
     strategy = record(current.FedAvg(), tmp_path, keys=KEYS, solo=True)
-    start(strategy, grid, masks=[MASK], evaluate_config=ConfigRecord({"scale": 2}))
+    start(
+        strategy,
+        grid,
+        masks=[MASK],
+        evaluate_config=ConfigRecord({"scale": 2, "cap": np.inf, "key": b"\xff"}),
+    )
     assert sorted(alone(tmp_path).values()) == list(THREE_ROUNDS.values())
     result = value_at_sites(tmp_path, grid, metric="loss", share_models=True)
     assert result.values == pytest.approx(fedworth.value(tmp_path, evaluate=lambda w: 2 * central(w)).values)
@@ -286,6 +292,18 @@ def test_a_rule_of_ones_own_is_valued_from_solo_runs(tmp_path, caplog):
     start(record(Unweighted(), tmp_path, keys=["w"], solo=True), Grid(message_app()))
     assert "valued from its solo runs" in caplog.text
     assert fedworth.value(tmp_path, evaluate=central).game == "blend"
+
+
+def test_replies_that_cannot_be_recorded_are_refused_before_the_first_round(tmp_path):
+    def add_variates(message, context, call_next):
+        reply = call_next(message, context)
+        reply.content["variates"] = ArrayRecord([np.zeros(1)])
+        return reply
+
+    grid = Grid(message_app([add_variates]))
+    with pytest.raises(FedworthError, match="must hold one ArrayRecord"):
+        start(record(current.FedAvg(), tmp_path, keys=["w"], solo=True), grid)
+    assert {group for _, group in grid.sent} == {"fedworth-solo-1"}
 
 
 @pytest.mark.parametrize("noise", [False, True])

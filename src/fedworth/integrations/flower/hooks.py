@@ -81,7 +81,7 @@ class Hooks:
             self._guarded(partial(self.solos.take_recipe, orders))
         self._before_sending(orders, link, server_round - 1)
         if is_first and self.solos and orders and not recording.failure:
-            self._check_can_be_valued()
+            self._check_can_be_valued(self.solos.errors)
         return orders
 
     def configure_evaluation(self, configure: Any, server_round: int, *arguments: Any) -> list[Any]:
@@ -159,16 +159,19 @@ class Hooks:
             if not any(isinstance(part, bytes) for part in (entry if isinstance(entry, list) else [entry]))
         }
 
-    def _check_can_be_valued(self) -> None:
+    def _check_can_be_valued(self, errors: list[Exception]) -> None:
         run = Run(self.recording.path)
-        if (self.is_secure or run.why_not_replayable) and not run.solos and not run.rounds:
+        if run.solos or run.rounds:
+            return
+        # Replies that cannot be read now could not be read in a round either.
+        unreadable = [error for error in errors if isinstance(error, FedworthError)]
+        if unreadable or self.is_secure or run.why_not_replayable:
             self.recording.close()
+            cause = str(next(iter(unreadable + errors), "none was asked")).rstrip(".")
+            cure = "Each ClientApp needs allow_solo(secaggplus_mod) in place of secaggplus_mod. "
             raise FedworthError(
-                "No client gave a solo model, and this federation cannot be valued without them. The log "
-                "has their errors."
-                + " Each ClientApp needs allow_solo(secaggplus_mod) in place of secaggplus_mod."
-                * self.is_secure
-                + " To start again in this folder, pass resume=True."
+                f"This federation could not be valued, since no client gave a solo model: {cause}. "
+                f"{cure * self.is_secure}To start again in this folder, pass resume=True."
             )
 
     def _is_fresh(self, server_round: int) -> bool:

@@ -5,7 +5,7 @@ from typing import Any, Self
 
 import numpy as np
 from flwr.app import Array, ArrayRecord
-from pydantic import BaseModel
+from pydantic import BaseModel, ConfigDict
 
 from fedworth.errors import refusing
 from fedworth.files import write_atomically
@@ -15,6 +15,8 @@ _NOTES, _MASKS = "flower.json", "flower-masks.npz"
 
 
 class Notes(BaseModel):
+    model_config = ConfigDict(ser_json_inf_nan="constants")
+
     legacy: bool = False  # the clients answer `flwr.server.strategy`
     arrayrecord_key: str = "arrays"
     configrecord_key: str = "config"

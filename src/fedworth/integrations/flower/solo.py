@@ -31,6 +31,7 @@ class SoloRuns:
         self._rule, self.rounds, self._timeout = rule, rounds, timeout
         self._recipes: list[dict[Any, Any]] = []  # for each round and node
         self._asked: set[object] = set()
+        self.errors: list[Exception] = []  # of the nodes that gave no model at all
 
     def rehearse(self, configure: Callable[[], Callable[[int], Any]]) -> None:
         """Have a copy of the strategy configure every round, which shows any schedule in its configs."""
@@ -90,6 +91,7 @@ class SoloRuns:
                     replies[node] = reply
                     del models[node]
                 elif is_last_try:
+                    self.errors.append(reply)
                     recording.log.error(
                         "fedworth: NODE %s HAS NO SOLO RUN. It gave no model: %s", node, reply
                     )
