@@ -11,6 +11,7 @@ from torch import nn
 
 import fedworth
 from fedworth.games.replay import game as replay
+from fedworth.games.replay.response import pull_alone_for
 from fedworth.run.servers import as_rule
 from fedworth.simulation import Federation, Retrain, Training
 from fedworth.updates import matrix, recorded
@@ -232,6 +233,13 @@ def test_each_coalition_has_a_server_of_its_own(tmp_path, game, rule):
         shapley_by_permutations(lambda s: PLAIN[game](trained, s, rule), "abcd"), abs=3e-4
     )
     assert result.everyone == pytest.approx(fedworth.shapley(Retrain(federation)).everyone)
+
+
+def test_where_updates_change_quickly_a_lone_client_is_pulled_less():
+    own = torch.tensor([0.5, 1.0, 2.0])
+    assert pull_alone_for(0.5, own) is None
+    assert pull_alone_for(0.501, own).tolist() == pytest.approx([1, 1, 1], abs=0.01)
+    assert pull_alone_for(1.0, own).tolist() == [0.25, 0.5, 0.5]
 
 
 def test_small_steps_get_a_weaker_pull_and_a_long_run_changes_little_when_shortened(tmp_path, monkeypatch):

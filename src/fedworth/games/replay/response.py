@@ -42,4 +42,6 @@ def pull_alone_for(response: float, own: Tensor) -> Tensor | None:
 
     Updates that change quickly are largely noise, and a full pull would flatter a client who is alone.
     """
-    return _PULL_ALONE * (own / response).clamp(max=1) if response > _QUICK_RESPONSE else None
+    # Phased in, so that no value jumps with a small change in the response.
+    strength = min(1, locality_for(response) - 1)
+    return 1 - strength * (1 - _PULL_ALONE * (own / response).clamp(max=1)) if strength > 0 else None
