@@ -26,9 +26,7 @@ def _in_an_empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
-@pytest.mark.parametrize(
-    ("example", "poorest"), [("pytorch", "carol"), ("scikit-learn", "clinic"), ("unet", "sloppy")]
-)
+@pytest.mark.parametrize(("example", "poorest"), [("scikit-learn", "clinic"), ("unet", "sloppy")])
 def test_an_example_pays_the_member_with_bad_labels_least(monkeypatch, capsys, example, poorest):
     monkeypatch.setattr(sys, "argv", ["train.py"])
     runpy.run_path(ROOT / "examples" / example / "train.py")

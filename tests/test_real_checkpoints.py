@@ -25,9 +25,9 @@ def game(request):
 def values(tmp_path, game):
     names = itertools.count()
 
-    def of(trained, model=None, test=TEST):
+    def of(trained, model=None, test=TEST, **options):
         run = trained.record(tmp_path / f"run-{next(names)}")
-        return fedworth.value(run, model or trained.model, test, game=game).values
+        return fedworth.value(run, model or trained.model, test, game=game, **options).values
 
     return of
 
@@ -83,20 +83,19 @@ def test_integer_buffers_have_no_effect(normalised, values, treat):
     assert values(changed(normalised, aggregate=server)) == values(normalised)
 
 
-def test_a_server_may_leave_buffers_out(normalised, values):
+def test_buffers_that_the_server_leaves_out_stay_as_they_began_in_every_coalition(normalised, values):
     parameters = only(lambda key: key.endswith(("weight", "bias")))
-    assert values(changed(normalised, aggregate=parameters)) == values(normalised)
+    untouched = changed(normalised, lambda state: normalised.initial | parameters(state))
+    assert values(changed(normalised, aggregate=parameters)) == values(untouched) != values(normalised)
 
 
-def test_buffers_that_nobody_sends_come_from_the_model(normalised, values):
+def test_buffers_that_nobody_sends_come_from_the_model_if_that_is_meant(normalised, values):
     model = copy.deepcopy(normalised.model)
     model[0].running_mean += 0.7
     buffers = dict(model.named_buffers())
-    parameters = only(lambda key: key not in buffers)
-    assert values(changed(normalised, parameters), model) == values(
-        changed(normalised, lambda s: s | buffers)
-    )
-    assert values(changed(normalised, parameters), model) != values(changed(normalised, parameters))
+    bare = changed(normalised, only(lambda key: key not in buffers))
+    meant = values(bare, model, as_given="0")
+    assert meant == values(changed(normalised, lambda state: state | buffers)) != values(bare, as_given="0")
 
 
 class LowRank(nn.Module):

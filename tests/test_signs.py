@@ -141,7 +141,7 @@ def test_a_linear_model_of_21_parameters(tmp_path, cheat, kind):
 
 @pytest.mark.parametrize("game", ["replay", "or", "mr"])
 def test_an_echo_is_not_paid_until_the_policy_says(tmp_path, game):
-    result, shared = valued(tmp_path, echo(1, 0.1), game=game), {"equal_part": "10%"}
+    result, shared = valued(tmp_path, echo(1, 0.1), game=game), {"equal_part": "10%", "game": game}
     with pytest.raises(
         FedworthError, match=r"'z' would be paid .* echoed earlier global steps in 5 of its 6"
     ):

@@ -50,7 +50,7 @@ def test_the_model_and_the_random_state_come_back_as_they_went_in(run):
             {"model": federations.perceptron(hidden=9)},
             r"does not match the run: '0.bias' has the shape \[9\]",
         ),
-        ({"model": nn.Linear(FEATURES, CLASSES)}, "has the key '0.bias', which the model lacks"),
+        ({"model": nn.Linear(FEATURES, CLASSES)}, "has the key '2.bias', which the model lacks"),
         ({"model": federations.perceptron}, "must be a torch.nn.Module"),
         ({"model": None}, "needs your model"),
         ({"test": (X[:0], Y[:0])}, "test set is empty"),
