@@ -25,8 +25,9 @@ def with_method_margins(result: Result) -> Result:
         total = math.fsum(map(abs, result.values.values()))
         shares = [count * value / total if total else 1 for value in result.values.values()]
 
-    spread, note = pstdev(max(0, share) for share in shares), None
+    note = None
     if result.game not in ("replay", "blend"):
+        spread = pstdev(max(0, share) for share in shares)
         margins, note = (
             [0.5 + 0.6 * spread + abs(share - 1) for share in shares],
             _PUBLISHED.format(result.game),
@@ -34,7 +35,7 @@ def with_method_margins(result: Result) -> Result:
     elif result.alone and result.everyone > result.nobody:
         margins = [(0.1 + 0.4 * _part_predicted(result)) * (1.25 if result.game == "blend" else 1)] * count
     else:
-        margins = [0.45 + 0.5 * spread + 0.25 * abs(share - 1) for share in shares]
+        margins = [0.4 + 0.9 * abs(share - 1) for share in shares]
         note = None if result.alone else _WITHOUT_SOLOS
 
     weighted = {entry.member for entry in result.attendance if entry.counted} or result.values.keys()
