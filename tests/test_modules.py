@@ -190,6 +190,27 @@ def test_a_hugging_face_causal_model_scores_its_own_loss(language_run):
     assert model.config.use_cache
 
 
+@pytest.mark.parametrize(
+    ("layer", "channels"),
+    [
+        (nn.Sequential(nn.Conv3d(1, 1, 1), nn.Flatten(1, 2)), 1),
+        (nn.Sequential(nn.Flatten(2), nn.Conv1d(1, 9, 1)), 9),
+    ],
+)
+def test_the_last_layer_shows_how_many_masks_there_are(tmp_path, layer, channels):
+    """By its shape alone, a thin volume could be masks that overlap, and those of a signal a single image."""
+    torch.manual_seed(0)
+    volumes, state = torch.randn(6, 1, 3, 7, 8), layer.state_dict()
+    found = layer(volumes).reshape(6, channels, -1) > 0
+    masks = torch.rand(found.shape) < torch.rand(found.shape[2]) * torch.rand(6, channels, 1)
+    run = Trained(layer, {k: -t for k, t in state.items()}, [({"a": state}, {"a": 1}, state)]).record(
+        tmp_path / "run"
+    )
+    result = fedworth.value(run, layer, (volumes, masks.view_as(layer(volumes))), metric="dice")
+    dice = (2 * (found & masks).sum(2) / (found.sum(2) + masks.sum(2))).nan_to_num(1)
+    assert result.everyone == pytest.approx(dice.mean().item())
+
+
 def test_a_large_vocabulary_is_run_a_row_at_a_time(tmp_path, monkeypatch):
     torch.manual_seed(0)
     model, tokens = nn.Sequential(nn.Embedding(50, 2), nn.Linear(2, 50_000)), torch.randint(50, (4, 60))

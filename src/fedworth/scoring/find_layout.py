@@ -25,12 +25,20 @@ class Needs:
     masks: bool = False
 
 
-def find_layout(
-    outputs: Tensor, labels: Tensor, test: TestSet, needs: Needs, stated: ClassAxis, next_token: bool
-) -> OutputLayout:
+@dataclass(frozen=True)
+class Known:
+    """What shows the layout besides the shapes."""
+
+    class_axis: ClassAxis  # as the user states it
+    next_token: bool
+    last_layer_width: int | None
+
+
+def find_layout(outputs: Tensor, labels: Tensor, test: TestSet, needs: Needs, known: Known) -> OutputLayout:
     """`outputs` and `labels` are those of one batch of `test`."""
     ours, theirs = _squeezed(outputs.shape), _squeezed(labels.shape)
     shapes = f"outputs of the shape {list(outputs.shape)} and labels of the shape {list(labels.shape)}"
+    stated, next_token = known.class_axis, known.next_token
     stated = -1 if next_token or (stated == outputs.ndim - 1 > 1) else stated
     if stated not in (None, 1, -1, "none"):
         raise FedworthError(f"class_axis must be 1, -1 or 'none', not {stated!r}.")
@@ -44,7 +52,9 @@ def find_layout(
         # One more channel stands for any class that the test set lacks.
         layout = OutputLayout(most + 2, channels_last=True, class_numbers=True, hard=True)
     elif ours == theirs or (len(ours) == 1 and outputs.numel() == labels.numel()):
-        layout = _like_outputs(outputs.shape, test, needs, stated, shapes)
+        has_one_channel = known.last_layer_width == 1 or 1 in (*labels.shape[1:2], labels.shape[-1])
+        stated = "none" if not stated and len(ours) > 1 and has_one_channel else stated
+        layout = _like_outputs(outputs.shape, test, needs, stated, shapes, known.last_layer_width)
     elif not needs.classifier:
         raise FedworthError(
             f"The metric {needs.name} needs a target for each output, but a row has "
@@ -73,7 +83,9 @@ def find_layout(
     return layout
 
 
-def _like_outputs(shape: Size, test: TestSet, needs: Needs, stated: ClassAxis, shapes: str) -> OutputLayout:
+def _like_outputs(
+    shape: Size, test: TestSet, needs: Needs, stated: ClassAxis, shapes: str, width: int | None
+) -> OutputLayout:
     """There is a label for each output."""
     sizes = _squeezed(shape)
     single = OutputLayout(1, classifier=needs.classifier)
@@ -99,6 +111,8 @@ def _like_outputs(shape: Size, test: TestSet, needs: Needs, stated: ClassAxis, s
         return one_hot[0]
     if stated or len(sizes) == 1:
         return options[0]
+    if len(fitting := [each for each in options if each.channels == width]) == 1:
+        return fitting[0]
     if not needs.per_channel or (needs.masks and len(sizes) == 2):
         return single
     narrowest = [each for each in options if each.channels == min(sizes) and sizes.count(min(sizes)) == 1]

@@ -12,11 +12,13 @@ from fedworth.errors import FedworthError
 from fedworth.results.options import ModelOptions
 from fedworth.run.states import State
 from fedworth.scoring.base import OutputScorer
+from fedworth.scoring.find_layout import Known
 from fedworth.scoring.function import PredictFunction
+from fedworth.scoring.layout import OutputLayout
 from fedworth.scoring.metrics import METRICS, MetricChoice, find_metric
 from fedworth.scoring.model import Model
 from fedworth.scoring.module.network import Network, private_copy
-from fedworth.scoring.module.output_layer import output_layer
+from fedworth.scoring.module.output_layer import last_layer_width, output_layer
 from fedworth.scoring.module.tuning import tune
 from fedworth.scoring.module.unrecorded import check_unrecorded
 from fedworth.scoring.perceptron.scorer import perceptron_scorer
@@ -60,16 +62,8 @@ class ScoringSetup:
                 raise FedworthError("`without_sites` is for an `evaluate` function that reports by site.")
             self._metric = find_metric("accuracy" if inputs.metric is None else inputs.metric)
             self._model, self.test = self._open_model()
-            self._layout = read_layout(self._model, self.test, self._metric, options.class_axis)
-            with self._model.fixed_randomness():
-                outputs = (
-                    self._layout.channels
-                    if self._layout
-                    else self._model(self.test.batches[0].first(2))[0].numel()
-                )
-        self.roles = self._roles(
-            changed, None if self._model and self._layout and self._layout.hard else outputs
-        )
+            self._layout, outputs = self._read_layout(self._model, self.test)
+        self.roles = self._roles(changed, outputs)
 
     @property
     def has_exclusive_classes(self) -> bool:
@@ -109,6 +103,16 @@ class ScoringSetup:
         check_unrecorded(network, test.batches[0].first(4), inputs.options.as_given)
         tune(network, test.batches[0])
         return network, test
+
+    def _read_layout(self, model: Model, test: TestSet) -> tuple[OutputLayout | None, int | None]:
+        """With it, how many outputs the last layer must have, if that shows."""
+        sample = test.batches[0].first(2)
+        width = last_layer_width(model, sample) if isinstance(model, Network) else None
+        known = Known(self._inputs.options.class_axis, model.next_token, width)
+        if layout := read_layout(model, test, self._metric, known):
+            return layout, None if layout.hard else layout.channels
+        with model.fixed_randomness():
+            return None, model(sample)[0].numel()
 
     def _roles(self, changed: list[str], outputs: int | None) -> TensorRoles:
         model, options, initial = self._model, self._inputs.options, self._initial

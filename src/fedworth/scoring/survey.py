@@ -7,9 +7,8 @@ import torch
 from torch import Tensor
 
 from fedworth.errors import FedworthError
-from fedworth.results.options import ClassAxis
 from fedworth.run.states import State, digest, is_finite
-from fedworth.scoring.find_layout import AmbiguousLayoutError, Needs, find_layout
+from fedworth.scoring.find_layout import AmbiguousLayoutError, Known, Needs, find_layout
 from fedworth.scoring.inputs import Batch
 from fedworth.scoring.layout import OutputLayout
 from fedworth.scoring.metrics import MetricSpec
@@ -64,7 +63,7 @@ def survey(model: Model, test: TestSet, layout: OutputLayout | None, ends: Model
     return Survey(task, ends, pairs, torch.cat(sums), layout is not None)
 
 
-def read_layout(model: Model, test: TestSet, metric: MetricSpec, stated: ClassAxis) -> OutputLayout | None:
+def read_layout(model: Model, test: TestSet, metric: MetricSpec, known: Known) -> OutputLayout | None:
     """None if a metric that is not built in is left to make sense of the shapes."""
 
     def read(classifier: bool) -> OutputLayout:
@@ -76,7 +75,7 @@ def read_layout(model: Model, test: TestSet, metric: MetricSpec, stated: ClassAx
         def of(batch: Batch) -> OutputLayout:
             with model.fixed_randomness():
                 sample = batch.first(2)
-                return find_layout(model(sample), sample.labels, test, needs, stated, model.next_token)
+                return find_layout(model(sample), sample.labels, test, needs, known)
 
         try:
             return of(first)
