@@ -44,7 +44,9 @@ def novelty(sample: Sample, client: int, round_: int) -> Novelty:
     own = sample[[row for when, row in rows.items() if when < round_][-min(_OWN, room - 1) :]]
     plain = np.stack([np.ones_like(model), model, sample.models[0]][: 1 + room // 2])
     # The latest steps count layer by layer, as a cheat may scale them.
-    apart = min(room // 2, max(_STEPS, len(sample.layers))) // len(sample.layers)
+    apart = max(
+        room > len(sample.layers), min(room // 2, max(_STEPS, len(sample.layers))) // len(sample.layers)
+    )
     known = basis(np.concatenate([plain, steps, own, _layers_apart(steps[::-1][:apart], sample.layers)]))
     new, echoed = without(update, known), explained(update, steps)
     if sample.is_roomy and len(steps) and sample.width > _FEWEST_TO_RESHAPE * len(sample.layers):
