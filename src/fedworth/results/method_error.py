@@ -35,7 +35,8 @@ def with_method_margins(result: Result) -> Result:
     elif result.alone and result.everyone > result.nobody:
         margins = [(0.1 + 0.4 * _part_predicted(result)) * (1.25 if result.game == "blend" else 1)] * count
     else:
-        margins = [0.4 + 0.9 * abs(share - 1) for share in shares]
+        # 0.5 is replay's widest margin with solo runs: knowing less must not narrow a range.
+        margins = [max(0.5, 0.4 + 0.9 * abs(share - 1)) for share in shares]
         note = None if result.alone else _WITHOUT_SOLOS
 
     weighted = {entry.member for entry in result.attendance if entry.counted} or result.values.keys()
