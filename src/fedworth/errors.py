@@ -32,7 +32,7 @@ def whole_number(what: str, number: object, least: int) -> int:
 
 @contextmanager
 def refusing(problem: str, *causes: type[BaseException]) -> Iterator[None]:
-    """RoundIndex another library's exceptions into a one-line refusal that starts with `problem`."""
+    """Turn another library's exceptions into a one-line refusal that starts with `problem`."""
     try:
         yield
     except FedworthError:
