@@ -1,7 +1,11 @@
 """Having the clients of a live federation train alone, whatever framework carries the models."""
 
-from collections.abc import Callable, Iterable, Mapping
+import random
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field
+
+import numpy as np
 
 from fedworth.aggregation.check import is_averaged
 from fedworth.errors import FedworthError
@@ -77,6 +81,17 @@ def train_alone(
                 if is_due and alone.rounds > alone.stored:
                     recording.add_solo(client, alone.model, alone.rounds)
                     alone.stored = alone.rounds
+
+
+@contextmanager
+def keeping_random_state() -> Iterator[None]:
+    """The federation must sample the same clients, and draw the same noise, as without solo runs."""
+    plain, numpy = random.getstate(), np.random.get_state()
+    try:
+        yield
+    finally:
+        random.setstate(plain)
+        np.random.set_state(numpy)
 
 
 def _resumed(run: Run, client: str) -> _Alone:

@@ -1,17 +1,13 @@
 """Solo runs, through the clients' own training code."""
 
-import random
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from copy import deepcopy
 from typing import Any
-
-import numpy as np
 
 from fedworth.integrations.flower.apis import Api, Reply
 from fedworth.integrations.flower.names import Names
 from fedworth.integrations.live import LiveRecording
-from fedworth.integrations.solo_runs import train_alone
+from fedworth.integrations.solo_runs import keeping_random_state, train_alone
 from fedworth.run import Run
 from fedworth.run.servers import ServerRule
 from fedworth.run.states import State
@@ -36,7 +32,7 @@ class SoloRuns:
     def rehearse(self, configure: Callable[[], Callable[[int], Any]]) -> None:
         """Have a copy of the strategy configure every round, which shows any schedule in its configs."""
         try:
-            with _keeping_random_state():
+            with keeping_random_state():
                 round_ = configure()
                 recipes = [self._api.recipes(list(round_(n))) for n in range(1, self.rounds + 1)]
             self._recipes = recipes if all(recipes) else []
@@ -108,14 +104,3 @@ def rehearsal(strategy: Any, method: str, arguments: tuple[Any, ...]) -> Callabl
     """`arguments` follow the round's number, and the last is the grid or the client manager."""
     strategy, own = deepcopy((strategy, arguments[:-1]))
     return lambda number: getattr(strategy, method)(number, *own, arguments[-1])
-
-
-@contextmanager
-def _keeping_random_state() -> Iterator[None]:
-    """The federation must sample the same clients, and draw the same noise, as without solo runs."""
-    plain, numpy = random.getstate(), np.random.get_state()
-    try:
-        yield
-    finally:
-        random.setstate(plain)
-        np.random.set_state(numpy)

@@ -1,12 +1,9 @@
 """Solo runs, sent as the job's own training task just before a client's first one."""
 
 import copy
-import random
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any
 
-import numpy as np
 import torch
 from nvflare.app_common.app_constant import AppConstants
 
@@ -15,7 +12,7 @@ from fedworth.integrations.live import LiveRecording
 from fedworth.integrations.nvflare.fedworth_restart import KEPT_APART
 from fedworth.integrations.nvflare.messages import ask
 from fedworth.integrations.nvflare.solo_server import SoloServer
-from fedworth.integrations.solo_runs import train_alone
+from fedworth.integrations.solo_runs import keeping_random_state, train_alone
 from fedworth.run.servers import Other
 from fedworth.run.states import State
 
@@ -56,7 +53,8 @@ class SoloRuns:
             replies = ask(self._broadcast, self._name, messages, self._timeout, fl_ctx)
             return {c: _step(servers[c], c, result) for reply in replies for c, result in reply.items()}
 
-        with _generators_kept():
+        # An aggregator may draw its noise from torch.
+        with keeping_random_state(), torch.random.fork_rng(devices=[]):
             if not recording.begun:
                 first |= train(1, {client: {} for client in clients})
                 for model in [model for model in first.values() if isinstance(model, dict)][:1]:
@@ -78,15 +76,3 @@ def _step(server: SoloServer, client: str, result: Any) -> State | Exception:
         return server.step(client, result)
     except Exception as error:
         return error
-
-
-@contextmanager
-def _generators_kept() -> Iterator[None]:
-    """An aggregator that draws noise for a solo run must not change what the federation draws."""
-    python, numpy = random.getstate(), np.random.get_state()
-    try:
-        with torch.random.fork_rng(devices=[]):
-            yield
-    finally:
-        random.setstate(python)
-        np.random.set_state(numpy)
