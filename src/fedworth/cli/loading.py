@@ -29,6 +29,11 @@ def function(name: str) -> Callable[..., Any]:
     return found
 
 
+def metric_choice(metric: str | None) -> Callable[..., Any] | str | None:
+    """A built-in metric's name, or the function that `file.py:function` names."""
+    return function(metric) if metric and ":" in metric else metric
+
+
 def factory(name: str) -> Callable[[], Any]:
     def call() -> Any:
         with _users_code(name):

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Option
 
 import fedworth
-from fedworth.cli.loading import factory, function, load_test_set, model_names
+from fedworth.cli.loading import factory, function, load_test_set, metric_choice, model_names
 from fedworth.cli.options import Classes, Columns, Device, Json, Overwrite, RunFolder
 from fedworth.errors import FedworthError, choose
 
@@ -152,7 +152,7 @@ def load_inputs(
         "model": factory(model)() if model else function(predict) if predict else None,
         "evaluate": function(evaluate) if evaluate else None,
         "test": load_test_set(test, label, **names) if test else None,
-        "metric": function(metric) if metric and ":" in metric else metric,
+        "metric": metric_choice(metric),
     }
 
 

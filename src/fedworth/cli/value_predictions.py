@@ -6,7 +6,7 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 import fedworth
-from fedworth.cli.loading import function
+from fedworth.cli.loading import metric_choice
 from fedworth.cli.options import Classes, Json, Overwrite
 from fedworth.cli.value import (
     Budget,
@@ -65,7 +65,7 @@ def value_predictions(
         result = fedworth.value_predictions(
             *read_predictions(table, sizes, label, together, names, ignore or ()),
             weights=sizes,
-            metric=function(metric) if metric and ":" in metric else metric,
+            metric=metric_choice(metric),
             classes=names,
             policy=terms,
             estimator=estimator,
