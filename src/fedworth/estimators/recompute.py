@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from fedworth.errors import FedworthError, choose, refusing
-from fedworth.estimators.base import Estimator, Random
+from fedworth.estimators.base import Estimator
 from fedworth.estimators.game import Coalitions, Floats, Game
 from fedworth.estimators.solve import ESTIMATORS, Plan
 from fedworth.estimators.surrogate import Surrogate, fit
@@ -37,32 +37,32 @@ def recompute(result: Result) -> Result:
     return _rerun(result)[1]
 
 
-def rescored(result: Result, game: Game) -> tuple[dict[str, Floats], tuple[str, ...]]:
+def original_plan(result: Result) -> Plan:
+    """The one under which the seed draws exactly the result's coalitions."""
+    return _rerun(result)[0]
+
+
+def rescored(result: Result, plan: Plan, game: Game) -> tuple[dict[str, Floats], tuple[str, ...]]:
     """The game's scores of the result's coalitions, and the names of those that were not finite.
 
     They are asked for in the batches that the valuation used, since a scorer's shortcut depends on those.
     """
-    plan, cache = _rerun(result)[0], UtilityCache(_Saved(result, game))
-    try:
-        _estimator(result).estimate(cache, _random(plan), plan.budget, plan.precision)
-    except BaseException:
-        cache.disk.save()
-        raise
+    cache = UtilityCache(_Saved(result, game))
+    plan.estimate(_estimator(result), cache)
     cache.disk.discard()
     rows = cache(saved_coalitions(result))[:, 1:]
     return dict(zip(result.utilities, rows, strict=True)), tuple(map(coalition_name, cache.non_finite))
 
 
-def revalued(result: Result, scores: Scores, like: Game) -> Result:
+def revalued(result: Result, plan: Plan, scores: Scores, like: Game) -> Result:
     """What the result would be if its sample of coalitions had these scores, in the columns of `like`."""
-    plan, estimator, game = _rerun(result)[0], _estimator(result), _Table(scores, like)
+    estimator, game = _estimator(result), _Table(scores, like)
     coalitions, cache, n = saved_coalitions(result), UtilityCache(game), len(result.members)
     if isinstance(estimator, Surrogate) and len(coalitions) < 1 << n:
         sizes = coalitions.sum(axis=1)
         found = fit([coalitions[sizes == size] for size in range(1, n)], cache)
     else:
-        paired = UtilityCache(_Saved(result, game))
-        found = estimator.estimate(paired, _random(plan), plan.budget, plan.precision)
+        found = plan.estimate(estimator, UtilityCache(_Saved(result, game)))
         found = replace(found, values=found.values[:, 1:])
     return plan.report(game, estimator, cache, found)
 
@@ -70,10 +70,6 @@ def revalued(result: Result, scores: Scores, like: Game) -> Result:
 def _estimator(result: Result) -> Estimator:
     with refusing(f"The result's settings are not those of {result.estimator}", TypeError):
         return choose("estimator", result.estimator, ESTIMATORS).from_settings(result.settings)
-
-
-def _random(plan: Plan) -> Random:
-    return Random(np.random.MT19937(plan.seed))
 
 
 def _rerun(result: Result) -> tuple[Plan, Result]:

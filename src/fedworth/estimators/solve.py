@@ -112,16 +112,21 @@ class Plan:
 
     def solve(self, game: Game, cluster: str | bool | None = None) -> Result:
         estimator = self._estimator or automatic(game, self.budget, self.precision)
-        random = Random(np.random.MT19937(self.seed))
         with on_cluster(game, cluster) if cluster else nullcontext() as scorer:
             cache = UtilityCache(game, scorer)
-            try:
-                found = estimator.estimate(cache, random, self.budget, self.precision)
-            except BaseException:
-                cache.disk.save()
-                raise
+            found = self.estimate(estimator, cache)
         cache.disk.discard()
         return self.report(game, estimator, cache, found)
+
+    def estimate(self, estimator: Estimator, cache: UtilityCache) -> ShapleyEstimate:
+        """Draw from the seed. If that is cut short, the scores so far stay on the disk."""
+        try:
+            return estimator.estimate(
+                cache, Random(np.random.MT19937(self.seed)), self.budget, self.precision
+            )
+        except BaseException:
+            cache.disk.save()
+            raise
 
     def report(self, game: Game, estimator: Estimator, cache: UtilityCache, found: ShapleyEstimate) -> Result:
         gained = cache.everyone[0] > cache.nobody[0] and found.values[:, 0].sum() > 0

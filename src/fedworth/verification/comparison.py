@@ -6,11 +6,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from fedworth.clients import Client
-from fedworth.estimators import Floats
-from fedworth.estimators.recompute import rescored, revalued, saved_coalitions
+from fedworth.estimators import Floats, Plan
+from fedworth.estimators.recompute import original_plan, rescored, revalued, saved_coalitions
 from fedworth.games import RecordedGame
 from fedworth.games.predictions import PredictionsBlend
 from fedworth.games.roster import Rostered
+from fedworth.names import listed
 from fedworth.payouts import Payout
 from fedworth.payouts.paying import moved_by
 from fedworth.results import Result
@@ -47,15 +48,15 @@ def compare_scores(
 
     `shaken_games` gives the same game with errors of rounding's size, which show the ties.
     """
-    rostered = Rostered(game, members)
-    scores, non_finite = rescored(result, rostered)
+    rostered, plan = Rostered(game, members), original_plan(result)
+    scores, non_finite = rescored(result, plan, rostered)
     if set(non_finite) != set(result.non_finite):
         fail(MISMATCH, ["it lists other coalitions without a finite score"])
     rows, saved = np.array(list(scores.values())), np.array(list(result.utilities.values()))
     alone, initial = _alone(result, game, members), float(game.initial[0])
     found = _Scores(rows, alone, initial, _ROUNDING * np.abs(rows[:, 0]))
     # Ties cost two more rounds of scoring, so they are looked for only where something is to explain.
-    if _differences(result, found, rostered, payout):
+    if _differences(result, plan, found, rostered, payout):
         differing, play, of_models = np.abs(saved - rows[:, 0]) > found.play, found.play.copy(), 0.0
         for shaken in shaken_games():
             coalitions, again = saved_coalitions(result)[differing], Rostered(shaken, members)
@@ -64,7 +65,7 @@ def compare_scores(
             gaps = [abs(score - alone.get(m, score)) for m, score in _alone(result, shaken, members).items()]
             of_models += max([*gaps, abs(float(shaken.initial[0]) - initial)])
         found = _Scores(rows, alone, initial, play, of_models)
-        fail(MISMATCH, _differences(result, found, rostered, payout))
+        fail(MISMATCH, _differences(result, plan, found, rostered, payout))
     return float(np.abs(saved - rows[:, 0]).max())
 
 
@@ -73,11 +74,13 @@ def _alone(result: Result, game: Scored, members: dict[Client, Client]) -> dict[
     return with_scores_alone(result.model_copy(update={"members": blank}), game, members).alone
 
 
-def _differences(result: Result, found: _Scores, game: Rostered, payout: Payout | None) -> list[str]:
+def _differences(
+    result: Result, plan: Plan, found: _Scores, game: Rostered, payout: Payout | None
+) -> list[str]:
     # Each saved utility is believed as far as ties can explain it.
     saved, scored, rows = np.array(list(result.utilities.values())), found.rows[:, 0], found.rows.copy()
     rows[:, 0] = saved.clip(scored - found.play, scored + found.play)
-    again = revalued(result, dict(zip(result.utilities, rows, strict=True)), game)
+    again = revalued(result, plan, dict(zip(result.utilities, rows, strict=True)), game)
     values = np.array(list(again.values.values()))
     pot = max(values.clip(0).sum(), -values.clip(None, 0).sum(), abs(again.everyone - again.nobody))
     pot = pot or _ROUNDING
@@ -113,4 +116,4 @@ def _other_figures(result: Result, again: Result, found: _Scores, allowed: float
 
 def _named(members: tuple[Client, ...], coalition: str) -> str:
     names = [repr(member) for place, member in enumerate(members) if int(coalition, 16) >> place & 1]
-    return "[" + ", ".join(names[:8]) + f" and {len(names) - 8:,} more" * (len(names) > 8) + "]"
+    return f"[{listed(names, 8)}]"

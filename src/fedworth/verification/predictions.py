@@ -17,7 +17,7 @@ from fedworth.results import Result
 from fedworth.scoring.metrics import MetricChoice, find_metric
 from fedworth.valuation import not_automatic
 from fedworth.verification.comparison import compare_scores
-from fedworth.verification.differences import fail
+from fedworth.verification.differences import fail, unequal
 from fedworth.verification.rescoring import check_rescorable
 from fedworth.verification.ties import SHAKE
 
@@ -57,12 +57,5 @@ def rescore_predictions(
         "attendance": (result.attendance, attendance(predictions, members)),
         "warning signs": ([(s.client, s.kind) for s in result.signs], [(s.client, s.kind) for s in signs]),
     }
-    fail(
-        "The result does not match the predictions",
-        [
-            f"{name}: the result has {saved}, the predictions give {due}"
-            for name, (saved, due) in pairs.items()
-            if saved != due
-        ],
-    )
+    fail("The result does not match the predictions", unequal(pairs, "the predictions give"))
     return compare_scores(result, game, members, payout, lambda: map(shaken, (1, -1)))

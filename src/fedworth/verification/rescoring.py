@@ -4,6 +4,7 @@ from functools import partial
 from itertools import zip_longest
 from typing import Any
 
+from fedworth.clients import Client
 from fedworth.errors import FedworthError, choose
 from fedworth.files import PathLike
 from fedworth.games import GAMES, RecordedGame
@@ -17,7 +18,7 @@ from fedworth.scoring.metrics import MetricChoice
 from fedworth.scoring.setup import ScoringInputs
 from fedworth.valuation import attendance, make_game, not_automatic, signs
 from fedworth.verification.comparison import MISMATCH, compare_scores
-from fedworth.verification.differences import fail
+from fedworth.verification.differences import fail, unequal
 from fedworth.verification.ties import shaken_games
 
 
@@ -76,7 +77,7 @@ def rescore(
     )
 
     members = payees(run.clients, result.policy or Policy())
-    _check_facts(result, run, game, Rostered(game, members))
+    _check_facts(result, run, game, members)
     if not result.is_first_format:  # whose signs came from another audit
         _check_signs(result, signs(game, result))
     largest = compare_scores(result, game, members, payout, partial(shaken_games, game))
@@ -101,9 +102,8 @@ def _added_since(run: Run, whole: Run) -> list[str]:
     return [f"The run also holds later {added}, which this result does not value."] * bool(added)
 
 
-def _check_facts(result: Result, run: Run, game: RecordedGame, rostered: Rostered) -> None:
-    members = payees(run.clients, result.policy or Policy())
-    found = game.provenance
+def _check_facts(result: Result, run: Run, game: RecordedGame, members: dict[Client, Client]) -> None:
+    found, rostered = game.provenance, Rostered(game, members)
     facts = {
         "metric": (result.metric, found.metric),
         "built-in metric": (result.has_built_in_metric, found.metric_built_in),
@@ -120,11 +120,7 @@ def _check_facts(result: Result, run: Run, game: RecordedGame, rostered: Rostere
     else:
         facts["same history of rounds"] = (result.lineage == run.lineage, True)
         facts["not automatic"] = (result.not_automatic, not_automatic(result, rostered, run))
-    differences = [
-        f"{name}: the result has {saved}, the run gives {due}"
-        for name, (saved, due) in facts.items()
-        if saved != due
-    ]
+    differences = unequal(facts, "the run gives")
     differences += [
         f"attendance of {due.client!r}: the result has {saved and dict(saved)}, the run gives {dict(due)}"
         for saved, due in zip_longest(result.attendance, attendance(run, members))
