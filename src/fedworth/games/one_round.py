@@ -33,8 +33,9 @@ class OneRound(RecordedGame):
     def predict(self, coalitions: Tensor) -> Tensor:
         if self.servers:
             ends = self.servers.walk(coalitions, self.servers.recorded_mean)
-            return self.scorer.scores(self.displaced(ends, self.history.buffers(coalitions)))
+            return self.tested(coalitions, self.displaced(ends, self.history.buffers(coalitions)))
         coefficients = self.history.initial(len(coalitions), self._matrix.rows)
         for index in self._rounds:
             index.add_step(coefficients, coalitions)
-        return self.scorer.scores(ModelBatch(self._matrix, coefficients, self.history.buffers(coalitions)))
+        models = ModelBatch(self._matrix, coefficients, self.history.buffers(coalitions))
+        return self.tested(coalitions, models)

@@ -66,6 +66,10 @@ class RecordedGame(ModelGame):
             scores[partial] = self.predict(coalitions[partial])
         return scores
 
+    def tested(self, coalitions: Tensor, models: ModelBatch) -> Tensor:
+        """The scores of `models`, which are those of `coalitions`."""
+        return self.scorer.scores(models)
+
     @cached_property
     def solos(self) -> SoloRuns | None:
         solos = SoloRuns(self.history, self, self.weights)

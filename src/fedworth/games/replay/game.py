@@ -68,7 +68,7 @@ class Replay(RecordedGame):
 
     def replayed(self, coalitions: Tensor) -> Tensor:
         bounds = self._bounds.bounds(coalitions) if self._bounds else None
-        return self.finite(self.scorer.scores(replace(self._models(coalitions), bounds=bounds)))
+        return self.finite(self.tested(coalitions, replace(self._models(coalitions), bounds=bounds)))
 
     def _models(self, coalitions: Tensor) -> ModelBatch:
         overrides = self.history.buffers(coalitions)
