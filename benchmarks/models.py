@@ -91,3 +91,11 @@ class Letters(nn.Module):
     def forward(self, letters):
         earlier = nn.Transformer.generate_square_subsequent_mask(letters.shape[1], letters.device)
         return self.head(self.layer(self.letters(letters) + self.places, earlier, is_causal=True))
+
+
+def group_norm_cnn(side=28):
+    blocks = (
+        [nn.Conv2d(inputs, outputs, 3, padding=1), nn.GroupNorm(4, outputs), nn.ReLU(), nn.MaxPool2d(2)]
+        for inputs, outputs in [(1, 8), (8, 16)]
+    )
+    return nn.Sequential(*itertools.chain(*blocks), nn.Flatten(), nn.Linear(16 * (side // 4) ** 2, 10))
