@@ -14,7 +14,7 @@ from fedworth.games.replay import game as replay
 from fedworth.games.replay.response import pull_alone_for
 from fedworth.run.servers import as_rule
 from fedworth.simulation import Federation, Retrain, Training
-from fedworth.updates import matrix, recorded
+from fedworth.updates import matrix, stored
 from tests import federations
 from tests.federations import FEATURES, TEST, shapley_by_permutations
 
@@ -277,7 +277,7 @@ def test_streaming_changes_nothing(tmp_path, monkeypatch, game):
     run = trained.record(tmp_path / "run")
     expected = value(run, trained.model, TEST, game=game).values
     monkeypatch.setattr(matrix, "IN_MEMORY_BYTES", 0)
-    monkeypatch.setattr(recorded, "BLOCK_NUMBERS", 1)
+    monkeypatch.setattr(stored, "BLOCK_NUMBERS", 1)
     assert federations.game(run, trained.model).reads_files
     assert value(run, trained.model, TEST, game=game).values == pytest.approx(expected, abs=1e-9)
 

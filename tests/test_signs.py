@@ -180,7 +180,7 @@ def test_a_run_that_is_read_from_its_files_gives_the_same_signs(tmp_path, monkey
     path = federation(echo(1, 0.1), 4, federations.perceptron(400)).record(tmp_path / "run")
     expected = audited(path)
     monkeypatch.setattr(matrix, "IN_MEMORY_BYTES", 0)
-    monkeypatch.setattr("fedworth.updates.recorded.BLOCK_NUMBERS", 1)
+    monkeypatch.setattr("fedworth.updates.stored.BLOCK_NUMBERS", 1)
     assert audited(path) == expected != ()
 
 

@@ -14,7 +14,9 @@ def test_the_safetensors_library_reads_back_every_type_and_layout(tmp_path):
     grid = torch.arange(15).reshape(3, 5)
     views = {"whole": ..., "scalar": (1, 2), "empty": slice(0), "column": (slice(None), 1), "again": ...}
     tensors = {
-        f'{dtype} "é" {name}': grid.to(dtype)[view] for dtype in DTYPES for name, view in views.items()
+        f'{dtype} "é" {name}': grid.to(dtype)[view]
+        for dtype in DTYPES.values()
+        for name, view in views.items()
     }
     tensors |= {"transposed": grid.T, "expanded": torch.ones(1).expand(4, 2), "tied": grid}
     digest = write_tensors(tmp_path / "file", tensors, {"é": [1]})

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from fedworth.games.recorded import RecordedGame
-from fedworth.updates import ModelBatch, UpdateMatrix
-from fedworth.updates.rounds import rows_of_global
+from fedworth.games.server_replay import RecordedServer
+from fedworth.updates import ModelBatch
 
 
 class MultiRound(RecordedGame):
@@ -17,7 +17,7 @@ class MultiRound(RecordedGame):
     least_change = -1.0  # a round counts if it moved the score by more than this
 
     def prepare(self) -> list[str]:
-        self._matrices: dict[int, UpdateMatrix] = {}
+        self._server = None if self.history.run.server.is_plain else RecordedServer(self.history)
         everyone = torch.ones(1, len(self.clients), dtype=torch.bool)
         after = [self._round_scores(round_, everyone) for round_ in range(len(self.history.rounds))]
         self._before = torch.cat([self.initial[None], *after])
@@ -52,29 +52,17 @@ class MultiRound(RecordedGame):
             yield (scores - self._before[round_])[places]
 
     def _round_scores(self, round_: int, coalitions: Tensor) -> Tensor:
-        index, buffers = (
-            self.history.rounds[round_],
-            self.history.buffers(coalitions, slice(round_, round_ + 1)),
-        )
-        if self.servers:
-            return self.scorer.scores(self.displaced(self.servers.one_round(round_, coalitions), buffers))
-        coefficients = index.alone().add_step(
-            self.history.initial(len(coalitions), 2 + len(index.clients)), coalitions
-        )
-        return self.scorer.scores(ModelBatch(self._round_matrix(round_), coefficients, buffers))
+        groups = self._server.groups(coalitions) if self._server else [coalitions]
+        return torch.cat([self.scorer.scores(self._round_models(round_, group)) for group in groups])
 
-    def _round_matrix(self, round_: int) -> UpdateMatrix:
-        """The global model before the round, the server's step, and the updates."""
-        if round_ in self._matrices:
-            return self._matrices[round_]
-        index = self.history.rounds[round_]
-        rows = torch.zeros(2 + len(index.clients), self.matrix.rows)
-        rows[0, rows_of_global(self.history.rounds, round_)] = 1
-        rows[torch.arange(1, len(rows)), [index.step, *index.updates.tolist()]] = 1
-        matrix = self.matrix.combined(rows)
-        if self.matrix.fits:
-            self._matrices[round_] = matrix
-        return matrix
+    def _round_models(self, round_: int, coalitions: Tensor) -> ModelBatch:
+        buffers = self.history.buffers(coalitions, slice(round_, round_ + 1))
+        if self._server:
+            return self._server.models(round_, coalitions, buffers)
+        matrix = self.history.round_matrix(round_)
+        coefficients = self.history.initial(len(coalitions), matrix.rows)
+        self.history.rounds[round_].alone().add_step(coefficients, coalitions)
+        return ModelBatch(matrix, coefficients, buffers)
 
 
 class Gtg(MultiRound):

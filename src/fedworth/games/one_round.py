@@ -5,6 +5,7 @@ from torch import Tensor
 
 from fedworth.games.recorded import RecordedGame
 from fedworth.updates import ModelBatch
+from fedworth.updates.stored import kept
 
 
 class OneRound(RecordedGame):
@@ -26,16 +27,19 @@ class OneRound(RecordedGame):
             for index in self.history.rounds:
                 sums[1, index.step] = 1
                 sums[2 + torch.arange(present), index.updates] = 1
-            self._matrix = self.matrix.combined(sums)
+            self._matrix = kept(self.matrix.combined(sums, torch.arange(self.matrix.rows)))
             self._rounds = [first.alone()]
         return []
 
     def predict(self, coalitions: Tensor) -> Tensor:
+        groups = self.servers.groups(coalitions) if self.servers else [coalitions]
+        return torch.cat([self.tested(group, self._models(group)) for group in groups])
+
+    def _models(self, coalitions: Tensor) -> ModelBatch:
+        buffers = self.history.buffers(coalitions)
         if self.servers:
-            ends = self.servers.walk(coalitions, self.servers.recorded_mean)
-            return self.tested(coalitions, self.displaced(ends, self.history.buffers(coalitions)))
+            return self.servers.models(self.servers.walk(coalitions), buffers)
         coefficients = self.history.initial(len(coalitions), self._matrix.rows)
         for index in self._rounds:
             index.add_step(coefficients, coalitions)
-        models = ModelBatch(self._matrix, coefficients, self.history.buffers(coalitions))
-        return self.tested(coalitions, models)
+        return ModelBatch(self._matrix, coefficients, buffers)

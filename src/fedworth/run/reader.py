@@ -14,13 +14,17 @@ from fedworth import files, progress
 from fedworth.clients import Client, in_order
 from fedworth.errors import FedworthError, refusing, whole_number
 from fedworth.run import manifest
+from fedworth.run.checked_file import CheckedFile
 from fedworth.run.headers import RoundHeader, RunHeader, SoloHeader
 from fedworth.run.lock import is_held
 from fedworth.run.manifest import Manifest
+from fedworth.run.places import Place, places_in
 from fedworth.run.servers import Other, ServerRule
 from fedworth.run.solos import Solo, around, between
 from fedworth.run.states import State
 from fedworth.run.tensor_files import TensorFile
+
+_MAPPED_BYTES = 2**27  # of a round, that `steps` keeps in memory
 
 
 @dataclass(frozen=True)
@@ -56,6 +60,12 @@ class Step:
     after: Tensor
 
 
+def _names(round_: Round, key: str) -> list[str]:
+    """What a round's file calls `key` in the aggregate, and in each client's model."""
+    slots = range(len(round_.weights) if round_.has_models else 0)
+    return [f"{owner}/{key}" for owner in (manifest.AGGREGATE, *slots)]
+
+
 def read_header(folder: Path) -> RunHeader:
     """What a run was begun with. This checks no hash."""
     with refusing(f"The header of {folder / manifest.INITIAL} is damaged", ValueError):
@@ -69,6 +79,8 @@ class Run:
         with refusing("A run is named by the path of its folder", TypeError):
             self.path = Path(path)
         self._manifest = Manifest.of(self.path)
+        hashes = self._manifest.sha256.items()
+        self._files = {name: CheckedFile(self.path / name, sha256) for name, sha256 in hashes}
         self.size = self._verify()  # bytes
         header = read_header(self.path)
         self.server: ServerRule = header.server
@@ -166,7 +178,10 @@ class Run:
 
     def solo_checkpoint(self, client: Client, rounds: int) -> State:
         """The whole model that is stored for a client after `rounds` alone."""
-        return self.initial() | dict(TensorFile(self.path / manifest.solo_file(client, rounds)))
+        stored = dict(TensorFile(self.path / manifest.solo_file(client, rounds)))
+        if stored.keys() == self.shapes.keys():
+            return {key: stored[key] for key in self.shapes}
+        return self.initial() | stored
 
     def solo_model(self, client: Client) -> State:
         """What a client made alone in as many rounds as it took part in.
@@ -184,14 +199,15 @@ class Run:
             raise FedworthError(
                 f"The run {self.path} has no solo run of {client!r}. Add one with Recorder.add_solo."
             )
-        initial, rounds = self.initial(), len(self._weights.get(client, ()))
-        states = {0: initial} | {
-            solo.rounds: self.solo_checkpoint(client, solo.rounds) for solo in self.solo_checkpoints(client)
-        }
-        *earlier, last = states
+        rounds = len(self._weights.get(client, ()))
+        *earlier, last = 0, *(solo.rounds for solo in self.solo_checkpoints(client))
+
+        def state(after: int) -> State:
+            return self.solo_checkpoint(client, after) if after else self.initial()
+
         if last <= rounds:
-            return states[last]
-        return between(states[earlier[-1]], states[last], (rounds - earlier[-1]) / (last - earlier[-1]))
+            return state(last)
+        return between(state(earlier[-1]), state(last), (rounds - earlier[-1]) / (last - earlier[-1]))
 
     def check_complete(self) -> None:
         """Refuse a run whose training went on after its recording failed."""
@@ -212,7 +228,7 @@ class Run:
 
     def initial(self) -> State:
         """The global model before the first round."""
-        return dict(TensorFile(self.path / manifest.INITIAL))
+        return dict(self._tensors(manifest.INITIAL))
 
     def latest(self) -> State:
         """The global model after the last round."""
@@ -235,13 +251,33 @@ class Run:
         """Each round's effect on each of `keys`. Whoever left a key out left it unchanged."""
         current = self.initial()
         for round_ in self.rounds:
-            stored = self._open(round_.number)
-            slots = range(len(round_.weights) if round_.has_models else 0)
+            stored, mapped = self._open(round_.number), 0
             for key in keys:
+                if mapped > _MAPPED_BYTES:
+                    stored, mapped = self._open(round_.number), 0
                 before = current[key]
-                sent = [stored.get(f"{slot}/{key}", before) for slot in slots]
-                current[key] = stored.get(f"{manifest.AGGREGATE}/{key}", before)
+                after, *sent = (stored.get(name, before) for name in _names(round_, key))
+                # A copy, or it would keep all that was read from this file in memory.
+                current[key] = after if after is before else after.clone()
+                mapped += after.nbytes * (1 + len(sent))
                 yield Step(round_, key, before, sent, current[key])
+
+    def places(self, keys: Sequence[str]) -> dict[str, list[Place]]:
+        """Where each of `keys` is stored: at first, then for each round in the aggregate and each client."""
+        sizes = {key: self.shapes[key].numel() for key in keys}
+        current = places_in(self._files[manifest.INITIAL], sizes)
+        places = {key: [current[key]] for key in keys}
+        for round_ in self.rounds:
+            names = {key: _names(round_, key) for key in keys}
+            stored = places_in(
+                self._files[manifest.round_file(round_.number)],
+                {name: sizes[key] for key in keys for name in names[key]},
+            )
+            for key in keys:
+                found = [stored.get(name, current[key]) for name in names[key]]
+                places[key] += found
+                current[key] = found[0]
+        return places
 
     def changed_keys(self) -> list[str]:
         """The keys that a client or the server changed at least once."""
@@ -249,7 +285,7 @@ class Run:
         changed: set[str] = set()
         for step in self.steps(unchanged):
             if step.key not in changed and any(
-                not torch.equal(step.before, t) for t in [*step.sent, step.after]
+                t is not step.before and not torch.equal(step.before, t) for t in [*step.sent, step.after]
             ):
                 changed.add(step.key)
             if len(changed) == len(unchanged):
@@ -257,7 +293,11 @@ class Run:
         return [key for key in self.shapes if key in changed]
 
     def _open(self, number: int) -> TensorFile:
-        return TensorFile(self.path / manifest.round_file(number))
+        return self._tensors(manifest.round_file(number))
+
+    def _tensors(self, name: str) -> TensorFile:
+        self._files[name].check()
+        return TensorFile(self.path / name)
 
     def _round(self, number: int) -> Round:
         with refusing(f"The header of round {number} of {self.path} is damaged", ValueError):
@@ -297,22 +337,9 @@ class Run:
         return " ".join(reason.split()) or "the reason could not be written down"
 
     def _verify(self) -> int:
-        def check(name: str) -> int:
-            path = self.path / name
-            with refusing(f"Cannot read {path}", OSError):
-                if not path.is_file():
-                    raise FedworthError(f"The run {self.path} is damaged: {name} is missing.")
-                if files.sha256(path) != self._manifest.sha256[name]:
-                    raise FedworthError(
-                        f"The run {self.path} is damaged: {name} was truncated or altered, and no longer "
-                        "has the SHA-256 in the manifest. Restore it from a copy."
-                    )
-                return path.stat().st_size
-
-        size = 0
-        names = self._manifest.sha256
-        with progress.task("Checking hashes", len(names)) as advance, ThreadPoolExecutor(4) as pool:
-            for file_size in pool.map(check, names):
+        size, stored = 0, self._files.values()
+        with progress.task("Checking hashes", len(stored)) as advance, ThreadPoolExecutor(4) as pool:
+            for file_size in pool.map(CheckedFile.check, stored):
                 size += file_size
                 advance(1)
         return size

@@ -44,6 +44,11 @@ class ServerRule(Record):
         return False
 
     @property
+    def is_linear(self) -> bool:
+        """Whether a step is a weighted sum of the mean updates so far."""
+        return self.is_plain
+
+    @property
     def has_memory(self) -> bool:
         """Whether a step depends on earlier rounds."""
         return not self.is_plain
@@ -92,6 +97,10 @@ class FedAvgM(ServerRule):
     @property
     def is_plain(self) -> bool:
         return self.rate == 1 and self.momentum == 0
+
+    @property
+    def is_linear(self) -> bool:
+        return True
 
     @property
     def has_memory(self) -> bool:

@@ -16,11 +16,12 @@ from fedworth import files
 from fedworth.errors import FedworthError, refusing
 
 _HEADER = "fedworth"
-DTYPES = {
-    torch.bool,
-    torch.bfloat16,
-    *(getattr(torch, f"float{bits}") for bits in (16, 32, 64)),
-    *(getattr(torch, f"{kind}{bits}") for kind in ("int", "uint") for bits in (8, 16, 32, 64)),
+DTYPES = {  # by their names in a file
+    "BOOL": torch.bool,
+    "BF16": torch.bfloat16,
+    **{f"F{bits}": getattr(torch, f"float{bits}") for bits in (16, 32, 64)},
+    **{f"I{bits}": getattr(torch, f"int{bits}") for bits in (8, 16, 32, 64)},
+    **{f"U{bits}": getattr(torch, f"uint{bits}") for bits in (8, 16, 32, 64)},
 }
 
 
@@ -51,7 +52,7 @@ def _unshared(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """safetensors takes neither strided tensors nor two over the same memory, such as tied weights."""
     own, seen = {}, set()
     for key, tensor in tensors.items():
-        if tensor.dtype not in DTYPES:
+        if tensor.dtype not in DTYPES.values():
             raise FedworthError(f"Cannot store {key!r}: its type {tensor.dtype} is not supported.")
         memory = tensor.untyped_storage().data_ptr()
         own[key] = (

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from fedworth.run.states import State
-from fedworth.updates.matrix import BLOCK_NUMBERS, InMemoryMatrix, UpdateMatrix
+from fedworth.updates.matrix import BLOCK_NUMBERS, CPU, InMemoryMatrix, UpdateMatrix
 from fedworth.updates.roles import TensorRoles
 
 
@@ -28,9 +28,9 @@ class Bounds:
         size = max(1, BLOCK_NUMBERS // self.centre.matrix.parameters)
         return [slice(start, start + size) for start in range(0, len(self.centre), size)]
 
-    def clamp(self, stacks: State) -> None:
+    def clamp(self, stacks: State, device: torch.device) -> None:
         for part in self.parts():
-            for key, centre in self.centre[part].stacked(stacks).items():
+            for key, centre in self.centre[part].stacked(stacks, device).items():
                 others = [1] * (centre.ndim - 2)
                 shape = (len(centre), *others, -1) if self.axes[key] else (len(centre), -1, *others)
                 down, up = (end[part].view(shape).to(centre) for end in (self.down, self.up))
@@ -64,19 +64,11 @@ class ModelBatch:
         )
 
     @classmethod
-    def displaced(
-        cls, initial: Tensor, displacements: Tensor, shapes: Mapping[str, torch.Size]
-    ) -> "ModelBatch":
-        """The flat `initial` model plus each row of `displacements`."""
-        parts = torch.cat([initial[None], displacements]).split(
-            [shape.numel() for shape in shapes.values()], dim=1
-        )
-        rows = {
-            key: part.reshape(-1, *shape) for (key, shape), part in zip(shapes.items(), parts, strict=True)
-        }
-        coefficients = torch.eye(1 + len(displacements), dtype=torch.float64)[1:]
+    def displaced(cls, matrix: UpdateMatrix, overrides: "ModelBatch | None") -> "ModelBatch":
+        """The matrix's first row plus each of the others."""
+        coefficients = torch.eye(matrix.rows, dtype=torch.float64)[1:]
         coefficients[:, 0] = 1
-        return cls(InMemoryMatrix(1 + len(displacements), rows, initial.dtype), coefficients)
+        return cls(matrix, coefficients, overrides)
 
     def __len__(self) -> int:
         return len(self.coefficients)
@@ -92,18 +84,22 @@ class ModelBatch:
         others = filter(None, [self.overrides, self.bounds.centre if self.bounds else None])
         return all(other.matrix.shapes.keys().isdisjoint(keys) for other in others)
 
-    def stacked(self, keys: Collection[str] | None = None) -> State:
-        """The models' tensors, stacked along a new first dimension: all of them, or those among `keys`."""
-        stacks = self.overrides.stacked(keys) if self.overrides else {}
+    def stacked(self, keys: Collection[str] | None = None, device: torch.device = CPU) -> State:
+        """The models' tensors, stacked along a new first dimension: all of them, or those among `keys`.
+
+        They are mixed on `device` if the matrix fits there, and are otherwise moved to it.
+        """
+        stacks = self.overrides.stacked(keys, device) if self.overrides else {}
         wanted = [key for key in self.matrix.shapes if key not in stacks and (keys is None or key in keys)]
-        stacks |= self.matrix.combine(self.coefficients, wanted)
+        mixed = self.matrix.on(device).combine(self.coefficients, wanted) if wanted else {}
+        stacks |= {key: stack.to(device) for key, stack in mixed.items()}
         if self.bounds:
-            self.bounds.clamp(stacks)
+            self.bounds.clamp(stacks, device)
         return stacks
 
-    def each(self) -> Iterator[State]:
-        stacked = self.stacked()
-        return ({key: stack[index] for key, stack in stacked.items()} for index in range(len(self)))
+    def each(self, device: torch.device = CPU) -> Iterator[State]:
+        tensors = {key: stack.unbind() for key, stack in self.stacked(device=device).items()}
+        return ({key: own[index] for key, own in tensors.items()} for index in range(len(self)))
 
     def changed_by_bounds(self) -> Tensor:
         """A flag for each model."""

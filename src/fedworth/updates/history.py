@@ -9,6 +9,7 @@ from torch import Tensor
 from fedworth.aggregation.check import check_aggregates
 from fedworth.run import Run
 from fedworth.updates.batch import ModelBatch
+from fedworth.updates.matrix import UpdateMatrix
 from fedworth.updates.recorded import RecordedUpdates
 from fedworth.updates.roles import TensorRoles
 from fedworth.updates.rounds import index_rounds, rows_of_global
@@ -23,7 +24,8 @@ class History:
         roles = replace(roles, buffers=_changed_by_server(run, roles.buffers))
         self.run, self.roles = run, roles
         self.clients, self.rounds = run.clients, index_rounds(run)
-        self.matrix = RecordedUpdates(run, roles.parameters, roles.dtype).in_memory()
+        self._recorded = RecordedUpdates(run, roles.parameters, roles.dtype)
+        self.matrix, self._round_matrices = self._recorded.in_memory(), dict[int, UpdateMatrix]()
         self._buffers = (
             RecordedUpdates(run, roles.buffers, roles.dtype, differences=False).in_memory()
             if roles.buffers
@@ -35,6 +37,13 @@ class History:
     def coordinates(self) -> Tensor:
         """A short vector for each matrix row, and last for a row of ones, with their inner products."""
         return self.matrix.coordinates()
+
+    def round_matrix(self, round_: int) -> UpdateMatrix:
+        """The global model before a round, the server's step, and the updates."""
+        if round_ not in self._round_matrices:
+            matrix = self._recorded.of_round(self.rounds[round_])
+            self._round_matrices[round_] = matrix.loaded() if self.matrix.fits else matrix
+        return self._round_matrices[round_]
 
     def initial(self, count: int, rows: int | None = None) -> Tensor:
         """The coefficients of `count` copies of the initial model."""

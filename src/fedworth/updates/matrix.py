@@ -1,10 +1,14 @@
 """Vectors in parameter space that need not fit in memory."""
 
 import copy
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
+from itertools import pairwise
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -14,6 +18,8 @@ IN_MEMORY_BYTES = 2**29  # a matrix this small is read once and kept
 BLOCK_NUMBERS = 2**24  # read at once from a larger one
 EXACT_ROWS = 1000  # past this, inner products come from a sketch
 SKETCH_WIDTH = 4096
+_GATHERED_NUMBERS = 2**20
+CPU = torch.device("cpu")
 
 
 class Block(NamedTuple):
@@ -22,34 +28,78 @@ class Block(NamedTuple):
     vectors: Tensor  # [rows, columns]
 
 
+def cuts(size: int, width: int, passed: int = 0) -> list[slice]:
+    """`size` columns in parts of `width`, of which the first already holds `passed`."""
+    edges = sorted({0, *range(-passed % width, size, width), size})
+    return [slice(*ends) for ends in pairwise(edges)]
+
+
+def uninitialised(*shape: int, dtype: torch.dtype, device: torch.device = CPU) -> Tensor:
+    """`torch.empty`, but NumPy asks for huge pages, which are several times quicker to fill."""
+    size = math.prod(shape) * dtype.itemsize
+    if size < 2**22 or device != CPU:
+        return torch.empty(shape, dtype=dtype, device=device)
+    memory = np.empty(size + 64, np.uint8)
+    return torch.from_numpy(memory[-memory.ctypes.data % 64 :][:size]).view(dtype).view(shape)
+
+
+def spare_bytes(device: torch.device) -> int:
+    """What a card can keep, and still have half of its memory for scoring."""
+    if device.type != "cuda":
+        return 0
+    free, total = torch.cuda.mem_get_info(device)
+    return free + torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device) - total // 2
+
+
+def squared_lengths(vectors: Tensor) -> Tensor:
+    """In float64, to be summed over blocks."""
+    return vectors.norm(dim=1).double().square()
+
+
 class UpdateMatrix(ABC):
     """`rows` vectors, each shaped like a state dict. Row 0 is the initial model."""
+
+    device = CPU
 
     def __init__(self, rows: int, shapes: Mapping[str, torch.Size], dtype: torch.dtype) -> None:
         self.rows, self.shapes, self.dtype = rows, dict(shapes), dtype
         self.parameters = sum(shape.numel() for shape in shapes.values())
         self.fits = rows * self.parameters * dtype.itemsize <= IN_MEMORY_BYTES
+        self._copies: dict[torch.device, InMemoryMatrix | None] = {}
+
+    @property
+    def is_sketched(self) -> bool:
+        """Whether `coordinates` give the inner products only roughly."""
+        return self.rows > EXACT_ROWS
 
     @property
     def dimensions(self) -> int:
         """As `coordinates` show them, random vectors line up as they would in this many dimensions."""
-        return self.parameters if self.rows <= EXACT_ROWS else min(self.parameters, SKETCH_WIDTH)
+        return min(self.parameters, SKETCH_WIDTH) if self.is_sketched else self.parameters
 
     @abstractmethod
-    def blocks(self, keys: Sequence[str]) -> Iterator[Block]:
-        """Every row at `keys`, a bounded number of columns at a time."""
+    def blocks(
+        self, keys: Sequence[str], rows: Tensor | None = None, width: int | None = None
+    ) -> Iterator[Block]:
+        """The matrix at `keys`, a bounded number of columns at a time. A block may overwrite the last.
+
+        `rows` are some of them, in rising order. With a `width`, every tensor is cut into parts of that.
+        """
 
     def combine(self, coefficients: Tensor, keys: Sequence[str]) -> State:
         """One combination of the rows for each row of `coefficients`, stacked."""
-        coefficients = coefficients.to(self.dtype)
-        flat = {key: coefficients.new_empty(len(coefficients), self.shapes[key].numel()) for key in keys}
-        for key, columns, vectors in self.blocks(keys):
+        used = coefficients.any(0).nonzero().flatten()
+        rows = used if 0 < len(used) < self.rows / 2 and self.device == CPU else None
+        coefficients = (coefficients if rows is None else coefficients[:, rows]).to(self.device, self.dtype)
+        count, blank = len(coefficients), partial(uninitialised, dtype=self.dtype, device=self.device)
+        flat = {key: blank(count, self.shapes[key].numel()) for key in keys}
+        for key, columns, vectors in self.blocks(keys, rows):
             torch.mm(coefficients, vectors, out=flat[key][:, columns])
-        return {key: stack.view(len(stack), *self.shapes[key]) for key, stack in flat.items()}
+        return {key: stack.view(count, *self.shapes[key]) for key, stack in flat.items()}
 
-    def combined(self, coefficients: Tensor) -> "UpdateMatrix":
-        """The matrix of those combinations."""
-        return _Combined(self, coefficients).in_memory()
+    def combined(self, coefficients: Tensor, rows: Tensor) -> "UpdateMatrix":
+        """The matrix of those combinations of `rows`, which is computed whenever it is used."""
+        return _Combined(self, coefficients, rows)
 
     def only(self, keys: Sequence[str]) -> "UpdateMatrix":
         """The same rows at `keys` alone."""
@@ -61,19 +111,28 @@ class UpdateMatrix(ABC):
 
     def in_memory(self) -> "UpdateMatrix":
         """The same matrix, in memory if it is small."""
-        if not self.fits:
-            return self
-        stacks = {key: torch.empty(self.rows, *shape, dtype=self.dtype) for key, shape in self.shapes.items()}
-        for key, columns, vectors in self.blocks(list(stacks)):
-            stacks[key].view(self.rows, -1)[:, columns] = vectors
-        return InMemoryMatrix(self.rows, stacks, self.dtype)
+        return self.loaded() if self.fits else self
 
-    def dense(self) -> Tensor:
-        """All of it in memory, [rows, parameters]."""
-        matrix, start = torch.empty(self.rows, self.parameters, dtype=self.dtype), 0
-        for block in self.blocks(list(self.shapes)):
-            matrix[:, start : start + block.vectors.shape[1]] = block.vectors
-            start += block.vectors.shape[1]
+    def on(self, device: torch.device) -> "UpdateMatrix":
+        """A copy on a card, which is made once. Or else the matrix itself, if there is no room."""
+        if device.type == "cpu" or self.device != CPU:
+            return self
+        if device not in self._copies:
+            has_room = self.rows * self.parameters * self.dtype.itemsize <= spare_bytes(device)
+            self._copies[device] = self._filled(self.blank(self.rows, device)) if has_room else None
+        return self._copies[device] or self
+
+    def loaded(self) -> "InMemoryMatrix":
+        return self._filled(self.blank(self.rows))
+
+    def blank(self, rows: int, device: torch.device = CPU) -> "InMemoryMatrix":
+        """A matrix with these columns, to be filled."""
+        blank = partial(uninitialised, rows, dtype=self.dtype, device=device)
+        return InMemoryMatrix(rows, {key: blank(*shape) for key, shape in self.shapes.items()}, self.dtype)
+
+    def _filled(self, matrix: "InMemoryMatrix") -> "InMemoryMatrix":
+        for key, columns, vectors in self.blocks(list(self.shapes)):
+            matrix.flat[key][:, columns].copy_(vectors)
         return matrix
 
     def coordinates(self, scales: State | None = None, width: int = SKETCH_WIDTH) -> Tensor:
@@ -82,7 +141,7 @@ class UpdateMatrix(ABC):
         With `scales`, only its keys count, and each number is multiplied by its scale.
         """
         blocks = self._scaled_blocks(scales)
-        if self.rows > EXACT_ROWS:
+        if self.is_sketched:
             return _count_sketch(blocks, self.rows + 1, width)
         gram = torch.zeros(self.rows + 1, self.rows + 1, dtype=torch.float64)
         for vectors in blocks:
@@ -108,22 +167,35 @@ class UpdateMatrix(ABC):
 class InMemoryMatrix(UpdateMatrix):
     def __init__(self, rows: int, stacks: State, dtype: torch.dtype) -> None:
         super().__init__(rows, {key: stack.shape[1:] for key, stack in stacks.items()}, dtype)
-        self._stacks = stacks
+        self.flat = {key: stack.reshape(rows, self.shapes[key].numel()) for key, stack in stacks.items()}
+        self.device = next((stack.device for stack in stacks.values()), CPU)
 
-    def blocks(self, keys: Sequence[str]) -> Iterator[Block]:
+    def blocks(
+        self, keys: Sequence[str], rows: Tensor | None = None, width: int | None = None
+    ) -> Iterator[Block]:
+        rows = None if rows is None or len(rows) == self.rows else rows
+        if rows is not None:
+            width = width or max(1, _GATHERED_NUMBERS // len(rows))
         for key in keys:
-            yield Block(key, slice(None), self._stacks[key].reshape(self.rows, -1))
+            size = self.shapes[key].numel()
+            for columns in cuts(size, width) if width else [slice(0, size)]:
+                vectors = self.flat[key][:, columns]
+                if rows is not None:
+                    vectors = torch.from_numpy(vectors.numpy()[rows.numpy()])
+                yield Block(key, columns, vectors)
 
 
 class _Combined(UpdateMatrix):
-    def __init__(self, parent: UpdateMatrix, coefficients: Tensor) -> None:
+    def __init__(self, parent: UpdateMatrix, coefficients: Tensor, rows: Tensor) -> None:
         super().__init__(len(coefficients), parent.shapes, parent.dtype)
-        self._parent, self._used = parent, coefficients.any(0).nonzero().flatten()
-        self._coefficients = coefficients[:, self._used].to(parent.dtype)
+        self._parent, self._used, self._coefficients = parent, rows, coefficients.to(parent.dtype)
 
-    def blocks(self, keys: Sequence[str]) -> Iterator[Block]:
-        for block in self._parent.blocks(keys):
-            yield block._replace(vectors=self._coefficients @ block.vectors[self._used])
+    def blocks(
+        self, keys: Sequence[str], rows: Tensor | None = None, width: int | None = None
+    ) -> Iterator[Block]:
+        coefficients = self._coefficients if rows is None else self._coefficients[rows]
+        for block in self._parent.blocks(keys, self._used, width):
+            yield block._replace(vectors=coefficients @ block.vectors)
 
 
 def _count_sketch(blocks: Iterator[Tensor], rows: int, width: int) -> Tensor:

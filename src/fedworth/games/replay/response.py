@@ -1,8 +1,11 @@
 """How strongly a run's updates respond to the model that they start from, and what replay makes of that."""
 
+from collections.abc import Iterable
+
 import torch
 from torch import Tensor
 
+from fedworth.updates.matrix import squared_lengths
 from fedworth.updates.rounds import RoundIndex, sent_rows, travelled
 
 LEAST_LOCALITY = 0.1
@@ -10,21 +13,31 @@ _STIFFNESS, _LEAST_PULL, _MOST_PULL = 6, 0.3, 0.75
 _QUICK_RESPONSE, _PULL_ALONE = 0.5, 0.5
 
 
-def measure_response(rounds: list[RoundIndex], vectors: Tensor, clients: int) -> tuple[float, Tensor]:
+def measure_response(
+    rounds: list[RoundIndex], blocks: Iterable[Tensor], clients: int
+) -> tuple[float, Tensor]:
     """r: how much updates changed for each unit that the global model moved. For the run, and each client.
 
     Updates a quarter of the run apart are compared: between neighbours, minibatch noise dominates.
+    `blocks` stand for the matrix's rows, some columns at a time.
     """
-    globals_, responses = travelled(rounds, vectors), {}
+    pairs = []
     for client, rows in sent_rows(rounds).items():
-        if lag := min(max(1, len(rows) // 4), len(rows) - 1):
-            updates, models = vectors[list(rows.values())], globals_[list(rows)]
-            changes, moves = ((ends[lag:] - ends[:-lag]).norm(dim=1) for ends in (updates, models))
-            if (moved := (moves > 0) & (changes > 0)).any():
-                responses[client] = (changes / moves)[moved]
-    overall = float(torch.cat(list(responses.values())).median()) if responses else 1
-    own = [float(responses[client].median()) if client in responses else overall for client in range(clients)]
-    return overall, torch.tensor(own, dtype=torch.float64)
+        sent, lag = list(rows.items()), max(1, len(rows) // 4)
+        pairs += [(client, *earlier, *later) for earlier, later in zip(sent, sent[lag:], strict=False)]
+    owners, began, first, ended, second = torch.tensor(pairs, dtype=torch.int64).view(-1, 5).T
+    changes, moves = torch.zeros(2, len(pairs), dtype=torch.float64)
+    for vectors in blocks:
+        globals_ = travelled(rounds, vectors)
+        changes += squared_lengths(vectors[second] - vectors[first])
+        moves += squared_lengths(globals_[ended] - globals_[began])
+    moved = (moves > 0) & (changes > 0)
+    owners, responses = owners[moved], (changes.sqrt() / moves.sqrt())[moved]
+    overall = float(responses.median()) if len(responses) else 1
+    own = torch.full([clients], overall, dtype=torch.float64)
+    for client in owners.unique().tolist():
+        own[client] = responses[owners == client].median()
+    return overall, own
 
 
 def pull_for(response: float) -> float:
