@@ -1,7 +1,6 @@
 """What all games over a recorded run share."""
 
 from abc import abstractmethod
-from dataclasses import replace
 from functools import cached_property
 
 import torch
@@ -77,11 +76,4 @@ class RecordedGame(ModelGame):
 
     @cached_property
     def servers(self) -> ServerReplay | None:
-        run = self.history.run
-        return None if run.server.is_plain else ServerReplay(run, self.history.rounds, self.matrix)
-
-    def displaced(self, displacements: Tensor, buffers: ModelBatch | None) -> ModelBatch:
-        """The models at the initial one plus each row of `displacements`, [models, parameters]."""
-        assert self.servers
-        models = ModelBatch.displaced(self.servers.vectors[0], displacements, self.matrix.shapes)
-        return replace(models, overrides=buffers)
+        return None if self.history.run.server.is_plain else ServerReplay(self.history)
