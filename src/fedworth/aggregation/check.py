@@ -14,8 +14,10 @@ from fedworth.aggregation.rounding import MemoryRange, Rounding, possible_steps
 from fedworth.errors import FedworthError
 from fedworth.run.reader import Run, Step
 from fedworth.run.servers import FedAvg, Other, ServerRule
+from fedworth.run.states import is_finite
 
 _CHUNK = 2**20  # numbers compared at once
+_WORTH_SIFTING = 2**12  # columns
 _PASS = 2**24  # numbers whose server state is held at once
 
 
@@ -97,7 +99,10 @@ class _Server:
         self._count += bool(step.sent)
 
         for start in range(0, step.before.numel(), self._width):
-            chunk = torch.stack([tensor[start : start + self._width] for tensor in flat]).double()
+            chunk = torch.stack([tensor[start : start + self._width] for tensor in flat])
+            if self._rule.is_plain:
+                chunk = _doubtful(chunk, shares, in_mean)
+            chunk = chunk.double()
             before, after, models = chunk[0], chunk[1], chunk[2:]
             update, taken = shares @ models - before, after - before
             slack = in_mean.slack(shares @ models.abs_() + before.abs())
@@ -111,6 +116,21 @@ class _Server:
             if not ((low <= taken) & (taken <= high)).all():
                 return False
         return True
+
+
+def _doubtful(chunk: Tensor, shares: Tensor, rounding: Rounding) -> Tensor:
+    """The columns that need float64 to tell whether the second row is the mean of those below it.
+
+    The slack has a part for the clients' numbers, which covers this function's own rounding, and a
+    part for the first row. A column that misses by less than the second is surely within the two.
+    """
+    if chunk.dtype != torch.float32 or chunk.shape[1] < _WORTH_SIFTING:
+        return chunk
+    if ((shares > 0) & (shares < torch.finfo(chunk.dtype).tiny)).any() or not is_finite(chunk[0]):
+        return chunk
+    miss = (shares.float() @ chunk[2:] - chunk[1]).abs_()
+    is_sure = miss.numpy() <= chunk[0].abs().mul_(0.99 * rounding.relative).numpy()
+    return torch.from_numpy(chunk.numpy().compress(~is_sure, axis=1))
 
 
 def _passes(run: Run, keys: Sequence[str]) -> Iterator[list[str]]:

@@ -144,8 +144,10 @@ class UpdateMatrix(ABC):
         if self.is_sketched:
             return _count_sketch(blocks, self.rows + 1, width)
         gram = torch.zeros(self.rows + 1, self.rows + 1, dtype=torch.float64)
+        stripes = cuts(len(gram), max(32, len(gram) // 8))
         for vectors in blocks:
-            gram.addmm_(vectors, vectors.T)
+            for rows in stripes:  # of the lower triangle, which is all that `eigh` reads
+                gram[rows, : rows.stop].addmm_(vectors[rows], vectors[: rows.stop].T)
         # Rows of unit length, so that one huge update cannot drown the others in rounding.
         lengths = gram.diagonal().sqrt()
         divisors = torch.where(lengths > 0, lengths, 1)

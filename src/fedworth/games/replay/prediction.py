@@ -100,6 +100,11 @@ class Predictor:
         )
 
 
+def add_at(table: Tensor, rows: Tensor, columns: Tensor, numbers: Tensor) -> None:
+    """`table[rows[:, None], columns] += numbers`, several times quicker."""
+    table.view(-1).scatter_add_(0, (rows[:, None] * table.shape[1] + columns).flatten(), numbers.flatten())
+
+
 def _anchor_weights(measured: Products, current: int, locality: float) -> tuple[Tensor, Tensor]:
     """The a with Σa = 1 that minimises ‖x − Σ a·P‖² + μ·Σ a²·‖x − P‖², and the length ‖x − Σ a·P‖."""
     along, squared, among = measured

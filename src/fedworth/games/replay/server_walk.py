@@ -5,7 +5,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from fedworth.games.replay.prediction import Move, Predictor, Products
+from fedworth.games.replay.prediction import Move, Predictor, Products, add_at
 from fedworth.games.server_replay import ServerReplay
 from fedworth.updates import ModelBatch
 from fedworth.updates.matrix import squared_lengths
@@ -68,8 +68,8 @@ class ServerWalk:
         rows = torch.cat([self._steps.new_zeros(1), self._steps, *(move.updates for move in moves)]).unique()
         on_rows, on_anchors = paths.new_zeros(count, len(rows)), paths.new_zeros(count, len(paths))
         for move in moves:
-            on_rows[move.coalitions[:, None], torch.searchsorted(rows, move.updates)] = move.on_updates
-            on_anchors[move.coalitions[:, None], move.anchors] += move.on_anchors
+            add_at(on_rows, move.coalitions, torch.searchsorted(rows, move.updates), move.on_updates)
+            add_at(on_anchors, move.coalitions, move.anchors, move.on_anchors)
         on_rows[:, torch.searchsorted(rows, self._steps)] = on_anchors @ paths
         dtype = self._servers.matrix.dtype
         return rows, on_rows.to(dtype), on_anchors.sum(1, keepdim=True).to(dtype)

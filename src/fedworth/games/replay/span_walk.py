@@ -5,7 +5,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from fedworth.games.replay.prediction import Move, Predictor, Products
+from fedworth.games.replay.prediction import Move, Predictor, Products, add_at
 from fedworth.updates import History
 from fedworth.updates.rounds import travelled
 
@@ -42,9 +42,9 @@ class SpanWalk:
             coefficients[:, step] = kept[:, 0] * retraced
             pulled = torch.zeros_like(kept)
             for move in moves:
-                rows = move.coalitions[:, None]
-                coefficients[rows, move.updates] += kept[move.coalitions] * move.on_updates
-                on_globals[rows, move.anchors] += pull * kept[move.coalitions] * move.on_anchors
+                own = kept[move.coalitions]
+                add_at(coefficients, move.coalitions, move.updates, own * move.on_updates)
+                add_at(on_globals, move.coalitions, move.anchors, pull * own * move.on_anchors)
                 pulled[move.coalitions] += pull * move.on_anchors.sum(1, keepdim=True)
             kept *= 1 - pulled
         # A round's global model holds the steps of all rounds before it.
@@ -52,7 +52,7 @@ class SpanWalk:
         return coefficients
 
     def _products(self, round_: int, offsets: Tensor, coalitions: Tensor, anchors: Tensor) -> Products:
-        offsets, paths = offsets[coalitions], self._globals[anchors] - self._globals[round_]
+        offsets, paths = offsets.index_select(0, coalitions), self._globals[anchors] - self._globals[round_]
         return Products(offsets @ paths.T, offsets.norm(dim=1).square(), paths @ paths.T)
 
     def _mean_update(self, moves: list[Move], position: Tensor) -> Tensor:
@@ -62,8 +62,8 @@ class SpanWalk:
         on_updates = position.new_zeros(len(position), len(updates))
         on_anchors, start = position.new_zeros(len(position), len(anchors)), 0
         for move in moves:
-            on_updates[move.coalitions, start : start + len(move.updates)] = move.on_updates
-            on_anchors[move.coalitions[:, None], torch.searchsorted(anchors, move.anchors)] += move.on_anchors
+            on_updates[:, start : start + len(move.updates)].index_copy_(0, move.coalitions, move.on_updates)
+            add_at(on_anchors, move.coalitions, torch.searchsorted(anchors, move.anchors), move.on_anchors)
             start += len(move.updates)
         mean = position * -on_anchors.sum(1, keepdim=True)
         return mean.addmm_(on_updates, self._vectors[updates]).addmm_(on_anchors, self._globals[anchors])
