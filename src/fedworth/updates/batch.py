@@ -1,5 +1,6 @@
 """What a game hands to a scorer."""
 
+import math
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, replace
 
@@ -9,6 +10,10 @@ from torch import Tensor
 from fedworth.run.states import State
 from fedworth.updates.matrix import BLOCK_NUMBERS, CPU, InMemoryMatrix, UpdateMatrix
 from fedworth.updates.roles import TensorRoles
+from fedworth.updates.stored import written
+
+HELD_NUMBERS = 2**27  # of the models that `each` builds at once
+_WRITING = 8  # a model that goes through a file costs about as much as reading this many rows
 
 
 @dataclass(frozen=True)
@@ -98,8 +103,37 @@ class ModelBatch:
         return stacks
 
     def each(self, device: torch.device = CPU) -> Iterator[State]:
-        tensors = {key: stack.unbind() for key, stack in self.stacked(device=device).items()}
-        return ({key: own[index] for key, own in tensors.items()} for index in range(len(self)))
+        """The models one by one, in bounded memory however many they are."""
+        size = max(1, HELD_NUMBERS // max(1, self.matrix.parameters))
+        is_streamed = not isinstance(self.matrix.on(device), InMemoryMatrix)
+        if not is_streamed or self.matrix.rows < _WRITING * size:
+            yield from self._in_groups(size, device)
+            return
+        # Each group would read the whole run. So one pass builds many groups' models, into a file.
+        for part in self._split(self.matrix.rows // 2):
+            yield from part._through_a_file(size, device)
+
+    def _split(self, most: int) -> Iterator["ModelBatch"]:
+        """Into parts of about equal size."""
+        size = math.ceil(len(self) / math.ceil(len(self) / most)) if len(self) else 1
+        return (self[start : start + size] for start in range(0, len(self), size))
+
+    def _in_groups(self, size: int, device: torch.device) -> Iterator[State]:
+        for group in self._split(size):
+            tensors = {key: stack.unbind() for key, stack in group.stacked(device=device).items()}
+            for index in range(len(group) - 1):
+                yield {key: own[index] for key, own in tensors.items()}
+            # A copy, or the caller would hold on to this group while the next is built.
+            yield {key: tensors.pop(key)[-1].clone() for key in list(tensors)}
+
+    def _through_a_file(self, size: int, device: torch.device) -> Iterator[State]:
+        built = self.matrix.combined(self.coefficients, torch.arange(self.matrix.rows))
+        stored = written(built) if len(self) > 2 * size else None
+        if stored is None:
+            yield from self._in_groups(size, device)
+            return
+        for model in replace(self, matrix=stored, coefficients=torch.eye(len(self)))._split(1):
+            yield {key: stack[0].to(device) for key, stack in model.stacked().items()}
 
     def changed_by_bounds(self) -> Tensor:
         """A flag for each model."""

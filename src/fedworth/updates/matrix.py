@@ -89,7 +89,7 @@ class UpdateMatrix(ABC):
     def combine(self, coefficients: Tensor, keys: Sequence[str]) -> State:
         """One combination of the rows for each row of `coefficients`, stacked."""
         used = coefficients.any(0).nonzero().flatten()
-        rows = used if 0 < len(used) < self.rows / 2 and self.device == CPU else None
+        rows = used if 0 < len(used) <= self.rows / 2 and self.device == CPU else None
         coefficients = (coefficients if rows is None else coefficients[:, rows]).to(self.device, self.dtype)
         count, blank = len(coefficients), partial(uninitialised, dtype=self.dtype, device=self.device)
         flat = {key: blank(count, self.shapes[key].numel()) for key in keys}

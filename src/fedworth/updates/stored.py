@@ -96,13 +96,20 @@ def kept(matrix: UpdateMatrix) -> UpdateMatrix:
     """A matrix that is costly to compute: in memory, or else in a temporary file if there is room for it."""
     if matrix.fits:
         return matrix.loaded()
+    return written(matrix) or matrix
+
+
+def written(matrix: UpdateMatrix) -> StoredMatrix | None:
+    """The matrix in a temporary file, if there is a disk with room for it.
+
+    Updates can reveal training data. This file is private, has no name, and ends with its process.
+    """
     with suppress(OSError):
-        return _written(matrix)
-    return matrix
+        return _write(matrix)
+    return None
 
 
-def _written(matrix: UpdateMatrix) -> StoredMatrix:
-    """Updates can reveal training data. This file is private, has no name, and ends with its process."""
+def _write(matrix: UpdateMatrix) -> StoredMatrix:
     itemsize = matrix.dtype.itemsize
     if shutil.disk_usage(tempfile.gettempdir()).free < 2 * matrix.rows * matrix.parameters * itemsize:
         raise OSError("others may need the space")
@@ -111,7 +118,7 @@ def _written(matrix: UpdateMatrix) -> StoredMatrix:
         size = shape.numel() * itemsize
         places[key] = [Place(file, start + row * size, matrix.dtype) for row in range(matrix.rows)]
         start += matrix.rows * size
-    written = StoredMatrix(places, [None] * matrix.rows, matrix.shapes, matrix.dtype)
+    stored = StoredMatrix(places, [None] * matrix.rows, matrix.shapes, matrix.dtype)
     close = weakref.finalize(places, file.close)  # which parts of the matrix share
     try:
         if _is_in_memory(file):
@@ -124,7 +131,7 @@ def _written(matrix: UpdateMatrix) -> StoredMatrix:
     except BaseException:
         close()
         raise
-    return written
+    return stored
 
 
 def _is_in_memory(file: FileIO) -> bool:
