@@ -70,8 +70,8 @@ class OutputScorer:
         yield from (tensor for batch in self.test.batches for tensor in (*batch.inputs, batch.labels))
 
     def numbers_per_model(self, models: ModelBatch) -> int:
-        """The memory that `blocks` takes for each model."""
-        return models.matrix.parameters
+        """The memory that `blocks` takes for each model. `each` bounds that of the weights by itself."""
+        return 0
 
     def scores(self, models: ModelBatch) -> Tensor:
         """[models, 1 + folds + classes] on the CPU; higher is better. Non-finite outputs score NaN."""
@@ -80,7 +80,7 @@ class OutputScorer:
 
     def blocks(self, models: ModelBatch) -> Iterator[Block]:
         """Every model's outputs on every item, in blocks of any size and order."""
-        for index, state in enumerate(models.each()):
+        for index, state in enumerate(models.each(self.task.device)):
             self.model.load(state)
             with self.model.fixed_randomness():
                 outputs = (self._outputs(number)[None] for number in range(len(self.test.batches)))
