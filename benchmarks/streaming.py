@@ -4,6 +4,7 @@ The clients' updates are made up, since what they are does not change the work.
 """
 
 import argparse
+import multiprocessing
 import sys
 import tempfile
 import time
@@ -61,15 +62,15 @@ def record(path, build, clients, rounds, server="fedavg"):
 
 
 def valued(path, build, rows, game, streamed):
-    """The seconds of a whole `value` call, and how often it opened a round's file to stream from it."""
-    matrix.IN_MEMORY_BYTES = min(2**29, sum(file.stat().st_size for file in path.iterdir()) // 20)
-    if not streamed:
-        matrix.IN_MEMORY_BYTES = 2**40
+    """The seconds of a whole `value` call, and how often Python opened the run's files."""
+    # As for a run that is twenty times too large, whose small parts still fit.
+    size = sum(file.stat().st_size for file in path.iterdir())
+    matrix.IN_MEMORY_BYTES = size // 20 if streamed else 2**40
     torch.manual_seed(0)
     model, test, opened = build(), (torch.rand(rows, 1, 28, 28), torch.randint(10, (rows,))), []
     sys.addaudithook(lambda event, details: event == "open" and opened.append(str(details[0])))
     start = time.perf_counter()
-    fedworth.value(path, model, test, game=game, metric="log-loss", device="cpu")
+    fedworth.value(path, model, test, game=game, device="cpu")
     return time.perf_counter() - start, sum(name.startswith(str(path)) for name in opened)
 
 
@@ -109,6 +110,7 @@ def opens(folder):
 
 
 if __name__ == "__main__":
+    multiprocessing.set_forkserver_preload(["fedworth.valuation"])
     parts = [*RUNS, "servers", "opens"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=parts, default=parts)

@@ -4,6 +4,7 @@ import copy
 from collections.abc import Collection, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -58,6 +59,9 @@ class Step:
     before: Tensor  # the global model's
     sent: list[Tensor]  # the clients', in the order of `round.weights`; none unless `round.has_models`
     after: Tensor
+
+    def changes_anything(self) -> bool:
+        return any(t is not self.before and not torch.equal(self.before, t) for t in [*self.sent, self.after])
 
 
 def _names(round_: Round, key: str) -> list[str]:
@@ -250,7 +254,7 @@ class Run:
     def steps(self, keys: Sequence[str]) -> Iterator[Step]:
         """Each round's effect on each of `keys`. Whoever left a key out left it unchanged."""
         current = self.initial()
-        for round_ in self.rounds:
+        for round_ in self.rounds if keys else ():
             stored, mapped = self._open(round_.number), 0
             for key in keys:
                 if mapped > _MAPPED_BYTES:
@@ -281,14 +285,13 @@ class Run:
 
     def changed_keys(self) -> list[str]:
         """The keys that a client or the server changed at least once."""
-        unchanged = list(self.shapes)
-        changed: set[str] = set()
-        for step in self.steps(unchanged):
-            if step.key not in changed and any(
-                t is not step.before and not torch.equal(step.before, t) for t in [*step.sent, step.after]
-            ):
+        # Most change in the first round, and need not be read again.
+        first = islice(self.steps(list(self.shapes)), len(self.shapes))
+        changed = {step.key for step in first if step.changes_anything()}
+        for step in self.steps([key for key in self.shapes if key not in changed]):
+            if step.key not in changed and step.changes_anything():
                 changed.add(step.key)
-            if len(changed) == len(unchanged):
+            if len(changed) == len(self.shapes):
                 break
         return [key for key in self.shapes if key in changed]
 

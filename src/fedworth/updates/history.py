@@ -81,6 +81,5 @@ class History:
 
 
 def _changed_by_server(run: Run, keys: list[str]) -> list[str]:
-    steps = run.steps(keys) if keys else ()
-    changed = {step.key for step in steps if not torch.equal(step.before, step.after)}
+    changed = {step.key for step in run.steps(keys) if not torch.equal(step.before, step.after)}
     return [key for key in keys if key in changed]

@@ -53,7 +53,8 @@ def spare_bytes(device: torch.device) -> int:
 
 def squared_lengths(vectors: Tensor) -> Tensor:
     """In float64, to be summed over blocks."""
-    return vectors.norm(dim=1).double().square()
+    lengths: Tensor = vectors.norm(dim=1)
+    return lengths.double().square()
 
 
 class UpdateMatrix(ABC):
