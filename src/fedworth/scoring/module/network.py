@@ -12,6 +12,7 @@ from fedworth.run.states import State, match_keys
 from fedworth.scoring.inputs import Batch, Inputs
 from fedworth.scoring.model import Model, by_row
 from fedworth.scoring.module.calling import call, choose_output, is_causal_language_model, returned_tensors
+from fedworth.scoring.module.cost import operations
 from fedworth.scoring.test_set import TestSet
 from fedworth.updates.roles import computing_dtype, guess_buffers
 
@@ -98,8 +99,7 @@ class Network(Model):
     def load(self, state: Mapping[str, Tensor]) -> None:
         if self.prepares_for_eval:
             self.module.train()
-        for key, tensor in state.items():
-            self.tensors[key].copy_(tensor)
+        self.copy_in(state)
         if self._indirect:
             with refusing(
                 "The model's load_state_dict() does not take what its state_dict() gives", Exception
@@ -108,6 +108,11 @@ class Network(Model):
                 self.module.load_state_dict(self.module.state_dict() | made_up)
         if self.prepares_for_eval:
             self.module.eval()
+
+    @torch.no_grad()
+    def copy_in(self, state: Mapping[str, Tensor]) -> None:
+        for key, tensor in state.items():
+            self.tensors[key].copy_(tensor)
 
     @torch.no_grad()
     def __call__(self, batch: Batch) -> Tensor:
@@ -122,11 +127,8 @@ class Network(Model):
         return tensors[self._output or next(iter(tensors))]
 
     def cost(self, batch: Batch) -> float:
-        from torch.utils.flop_counter import FlopCounterMode
-
-        with self.fixed_randomness(), FlopCounterMode(display=False) as counter:
-            self(batch)
-        return float(counter.get_total_flops()) / len(batch)
+        with self.fixed_randomness():
+            return operations(lambda: self(batch)) / len(batch)
 
     def ingredients(self) -> Iterator[object]:
         yield self.module
