@@ -9,6 +9,7 @@ from torch import nn
 from fedworth.errors import FedworthError
 from fedworth.scoring.inputs import Batch
 from fedworth.scoring.model import agree
+from fedworth.scoring.module.group_norm import NarrowGroupNorm
 from fedworth.scoring.module.network import Network
 from fedworth.scoring.module.op_recorder import OpRecorder
 
@@ -27,6 +28,15 @@ def tune(network: Network, batch: Batch) -> None:
             partial(lay_out, torch.channels_last),
             partial(lay_out, torch.contiguous_format),
         )
+        if network.device.type == "cpu" and (
+            norms := [*filter(NarrowGroupNorm.suits, network.module.modules())]
+        ):
+            recast = partial(_recast, norms)
+            _try(network, batch.first(4), partial(recast, NarrowGroupNorm), partial(recast, nn.GroupNorm))
+    fit_to_cache(network, batch)
+
+
+def fit_to_cache(network: Network, batch: Batch) -> None:
     divisible = batch.divisible and len(batch) > _LEAST_ROWS
     if (
         network.device.type == "cpu"
@@ -34,7 +44,7 @@ def tune(network: Network, batch: Batch) -> None:
         and (rows := _cached_rows(network, batch.first(4))) < len(batch)
     ):
         limit = partial(setattr, network, "rows_at_once")
-        _try(network, batch, partial(limit, rows), partial(limit, None))
+        _try(network, batch.first(2 * rows), partial(limit, rows), partial(limit, None))
 
 
 def _try(network: Network, sample: Batch, change: Callable[[], None], undo: Callable[[], None]) -> None:
@@ -56,6 +66,11 @@ def _lay_out(model: nn.Module, layout: torch.memory_format) -> None:
             module.weight.data = torch.empty_like(module.weight, memory_format=layout).copy_(
                 module.weight.data
             )
+
+
+def _recast(layers: list[nn.Module], kind: type[nn.Module]) -> None:
+    for layer in layers:
+        layer.__class__ = kind
 
 
 def _cached_rows(network: Network, sample: Batch) -> int:
