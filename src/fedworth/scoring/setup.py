@@ -17,6 +17,7 @@ from fedworth.scoring.function import PredictFunction
 from fedworth.scoring.layout import OutputLayout
 from fedworth.scoring.metrics import METRICS, MetricChoice, find_metric
 from fedworth.scoring.model import Model
+from fedworth.scoring.module.backbone import without_backbone
 from fedworth.scoring.module.network import Network, private_copy
 from fedworth.scoring.module.output_layer import last_layer_width, output_layer
 from fedworth.scoring.module.tuning import tune
@@ -77,10 +78,12 @@ class ScoringSetup:
             name = _reported_metric(inputs.evaluate, inputs.metric)
             return EvaluateScorer(inputs.evaluate, self._initial, ends, name, inputs.options.without_sites)
         assert model and self.test  # noqa: PT018
-        surveyed = survey(model, self.test, self._layout, ends)
+        split = isinstance(model, Network) and not plain and without_backbone(model, self.test, ends)
+        model, test = split or (model, self.test)
+        surveyed = survey(model, test, self._layout, ends)
         if isinstance(inputs.test, Examples) and inputs.test.guessed_classes:
             with model.fixed_randomness():  # the survey left the final model loaded
-                outputs = torch.cat([model(batch) for batch in self.test.batches])
+                outputs = torch.cat([model(batch) for batch in test.batches])
             check_guessed_classes(inputs.test, outputs.cpu().numpy())
         quick = isinstance(model, Network) and not plain and perceptron_scorer(model, surveyed, self._metric)
         return quick or OutputScorer(model, surveyed, self._metric)
