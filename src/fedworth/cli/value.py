@@ -26,7 +26,8 @@ Test = Annotated[
 Label = Annotated[str | None, Option(help="The column or array of labels in the test set's file.")]
 PolicyFile = Annotated[Path | None, Option(help="The agreed policy, a TOML file.")]
 EstimatorName = Annotated[
-    str | None, Option(help="auto, exact, surrogate, tmc, adjusted-tmc, group-testing or leave-one-out.")
+    str | None,
+    Option(help="auto, exact, sampled-rows, surrogate, tmc, adjusted-tmc, group-testing or leave-one-out."),
 ]
 Metric = Annotated[str | None, Option(help=f"{_METRICS}  [default: accuracy]")]
 Budget = Annotated[int | None, Option(help="The most coalitions to use.")]

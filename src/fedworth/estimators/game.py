@@ -14,7 +14,25 @@ from fedworth.results import Provenance
 
 Coalitions = NDArray[np.bool_]  # [coalitions, clients]
 Floats = NDArray[np.float64]
+Integers = NDArray[np.int64]
+# Where each coalition's rows start in the shuffled test set, and how many they are.
+Windows = Callable[[Coalitions], tuple[Integers, Integers]]
 Utility = Callable[[Coalitions], ArrayLike]
+
+_INHERITED = (
+    "provenance",
+    "batch",
+    "bulk",
+    "divisible",
+    "reads_files",
+    "cost",
+    "folds",
+    "classes",
+    "sites",
+    "rounds",
+    "NOT_FINITE",
+    "tolerates_non_finite",
+)
 
 
 @dataclass(frozen=True)
@@ -51,6 +69,19 @@ class Game(ABC):
         The parts are one for each of `classes`, then of `sites`, then of `rounds`. Estimators are
         linear in the utilities, so every column carries through to the values.
         """
+
+    def sample_rows(self) -> int:
+        """The rows of the test set, if a coalition can be scored on only some of them. Otherwise 0."""
+        return 0
+
+    def sampled(self, windows: Windows) -> "Game":
+        """The same game, with each utility estimated from a window of the `sample_rows`."""
+        raise NotImplementedError
+
+    def inherit(self, game: "Game") -> None:
+        """Take on the traits of a game that this one wraps."""
+        for name in _INHERITED:
+            setattr(self, name, getattr(game, name))
 
     def identity(self) -> str | None:
         """A hash of all that the utilities depend on. With one, a long valuation can resume."""

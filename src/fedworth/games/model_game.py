@@ -1,7 +1,7 @@
 """What all games share whose utility is a model's score."""
 
 from abc import abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Protocol
 
 import torch
@@ -15,6 +15,19 @@ from fedworth.updates import ModelBatch
 
 # A score this many times further from 0 than the real models' would drown all others in rounding.
 _OVERFLOW = 1e6
+
+
+class Sampler(Protocol):
+    """Estimates the rows that a scorer gives, from windows of the shuffled test set."""
+
+    rows: int  # of the test set
+
+    @property
+    def references(self) -> Tensor:
+        """The exact scores of the models that it was made with."""
+
+    def scores(self, models: ModelBatch, starts: Tensor, lengths: Tensor) -> Tensor:
+        """A row for each model, from its own window."""
 
 
 class Scorer(Protocol):
@@ -40,6 +53,9 @@ class Scorer(Protocol):
 
     def ensemble(self, models: Sequence[Callable[[], State]]) -> Callable[[Tensor], Tensor] | None:
         """A function that scores weighted means of the models' outputs, where there are outputs."""
+
+    def sampler(self, references: Iterable[ModelBatch], count: int) -> Sampler | None:
+        """Where a score can be estimated from a few rows. The `count` references span the models to come."""
 
     def cost(self) -> float:
         """About how many arithmetic operations one model takes."""

@@ -3,12 +3,12 @@
 import torch
 from torch import Tensor
 
-from fedworth.games.recorded import RecordedGame
+from fedworth.games.one_model import OneModelGame
 from fedworth.updates import ModelBatch
 from fedworth.updates.stored import kept
 
 
-class OneRound(RecordedGame):
+class OneRound(OneModelGame):
     """The initial model plus the coalition's mean update of every round."""
 
     name = "or"
@@ -32,10 +32,9 @@ class OneRound(RecordedGame):
         return []
 
     def predict(self, coalitions: Tensor) -> Tensor:
-        groups = self.servers.groups(coalitions) if self.servers else [coalitions]
-        return torch.cat([self.tested(group, self._models(group)) for group in groups])
+        return self.tested(coalitions)
 
-    def _models(self, coalitions: Tensor) -> ModelBatch:
+    def models(self, coalitions: Tensor) -> ModelBatch:
         buffers = self.history.buffers(coalitions)
         if self.servers:
             return self.servers.models(self.servers.walk(coalitions), buffers)

@@ -11,7 +11,7 @@ from fedworth.games.model_game import ModelGame, Scorer
 from fedworth.games.server_replay import ServerReplay
 from fedworth.games.solo import SoloRuns
 from fedworth.run import Run
-from fedworth.updates import History, ModelBatch
+from fedworth.updates import History
 
 _COEFFICIENTS = 2**23  # held at once
 _BATCH_COST = 4e12
@@ -35,10 +35,7 @@ class RecordedGame(ModelGame):
         notes = (*self.prepare(), *self.provenance.notes)
         self.provenance = self.provenance.model_copy(update={"run": run.fingerprint, "notes": notes})
         self.cost = scorer.cost() * self.models_per_coalition
-        numbers = self.matrix.rows if run.server.is_plain else self.matrix.parameters
-        # A batch is what an interruption can lose.
-        affordable = min(_COEFFICIENTS // max(1, numbers), int(_BATCH_COST / max(1, self.cost)))
-        self.batch = min(scorer.batch, max(12, affordable))
+        self.batch = self.batch_for(self.cost)
         self.bulk = 1 if self.divisible or not run.server.is_plain else min(self.batch, _BULK)
 
     @classmethod
@@ -65,9 +62,11 @@ class RecordedGame(ModelGame):
             scores[partial] = self.predict(coalitions[partial])
         return scores
 
-    def tested(self, coalitions: Tensor, models: ModelBatch) -> Tensor:
-        """The scores of `models`, which are those of `coalitions`."""
-        return self.scorer.scores(models)
+    def batch_for(self, cost: float) -> int:
+        """How many coalitions of that cost to ask for at once. A batch is what an interruption can lose."""
+        numbers = self.matrix.rows if self.history.run.server.is_plain else self.matrix.parameters
+        affordable = min(_COEFFICIENTS // max(1, numbers), int(_BATCH_COST / max(1, cost)))
+        return min(self.scorer.batch, max(12, affordable))
 
     @cached_property
     def solos(self) -> SoloRuns | None:

@@ -8,22 +8,8 @@ import numpy as np
 
 from fedworth.clients import Client, in_order
 from fedworth.estimators import Coalitions, Floats, Game, GameSpec
+from fedworth.estimators.game import Windows
 from fedworth.policy import Policy
-
-_INHERITED = (
-    "provenance",
-    "batch",
-    "bulk",
-    "divisible",
-    "reads_files",
-    "cost",
-    "folds",
-    "classes",
-    "sites",
-    "rounds",
-    "NOT_FINITE",
-    "tolerates_non_finite",
-)
 
 
 def payees(clients: tuple[Client, ...], policy: Policy) -> dict[Client, Client]:
@@ -44,11 +30,17 @@ class Rostered(Game):
         self._game, self._payees, self.clients = game, payees, in_order(payees.values())
         places = {payee: place for place, payee in enumerate(self.clients)}
         self._owners = np.array([places[payees[client]] for client in game.clients])
-        for name in _INHERITED:
-            setattr(self, name, getattr(game, name))
+        self.inherit(game)
 
     def scores(self, coalitions: Coalitions) -> Floats:
         return self._game.scores(np.ascontiguousarray(coalitions[:, self._owners]))
+
+    def sample_rows(self) -> int:
+        return self._game.sample_rows()
+
+    def sampled(self, windows: Windows) -> "Rostered":
+        first_ids = np.unique(self._owners, return_index=True)[1]
+        return Rostered(self._game.sampled(lambda ids: windows(ids[:, first_ids])), self._payees)
 
     def identity(self) -> str | None:
         identity = self._game.identity()

@@ -15,7 +15,7 @@ from fedworth.policy.terms import (
     spelled_out,
 )
 
-AUTOMATIC = ("replay", "blend", "exact", "surrogate")  # what `auto` chooses from
+AUTOMATIC = ("replay", "blend", "exact", "sampled-rows", "surrogate")  # what `auto` chooses from
 
 
 @dataclass(frozen=True)

@@ -30,7 +30,7 @@ DEFAULT_SETTINGS |= {"together": 100, "of_gain": True}
 # Listed here so that a slip shows when the policy is agreed, and not after training.
 CHOICES = {
     "game": "auto replay blend or mr gtg",
-    "estimator": "auto exact surrogate tmc adjusted-tmc group-testing leave-one-out",
+    "estimator": "auto exact sampled-rows surrogate tmc adjusted-tmc group-testing leave-one-out",
     "metric": "accuracy balanced-accuracy macro-f1 auroc average-precision log-loss perplexity brier dice "
     "iou r2 squared-error absolute-error c-index",
     "negative": "zero shift refuse",

@@ -61,6 +61,8 @@ class Provenance(Record):
     run: str | None = None  # its fingerprint
     test_sha256: str | None = None
     test_rows: int | None = None
+    # For each size of coalition from 2 up, if its rows were sampled: the deviation that one row would give.
+    row_spreads: tuple[float, ...] | None = None
     evaluator: str | None = None
     device: str | None = None
     notes: tuple[str, ...] = ()

@@ -17,6 +17,8 @@ from fedworth.scoring.constants import constant_outputs
 from fedworth.scoring.ensemble import Ensemble
 from fedworth.scoring.metrics import MetricSpec
 from fedworth.scoring.model import Model
+from fedworth.scoring.sampling.picked import RowRunner
+from fedworth.scoring.sampling.sampler import RowSampler
 from fedworth.scoring.survey import Survey
 from fedworth.updates import ModelBatch
 
@@ -113,6 +115,14 @@ class OutputScorer:
         return lambda weights: self._in_groups(
             len(weights), len(weights), lambda part: ensemble.blocks(weights[part])
         )
+
+    def sampler(self, references: Iterable[ModelBatch], count: int) -> RowSampler | None:
+        """Estimates scores from a few rows, where that is sound. It runs `count` references in full."""
+        if not self.spec.built_in:
+            return None
+        runner = RowRunner(self.model, self.task)
+        sampler = RowSampler(runner, self.metric, self.survey, self.scores, references, count)
+        return sampler if sampler.is_sound() else None
 
     def _outputs(self, number: int) -> Tensor:
         return self.task.layout.aligned(self.model(self.test.batches[number])).to(self.task.dtype)

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 
+import torch
 from torch import Tensor
 
 
@@ -43,6 +44,16 @@ class Batch:
         """Whether every input has a row for each label. Graphs and time-first sequences do not."""
         return all(tensor.shape[:1] == (len(self),) for tensor in self.inputs)
 
+    @property
+    def form(self) -> object:
+        """Batches of the same form can be joined."""
+        shapes = tuple(tensor.shape[1:] for tensor in (*self.inputs, self.labels))
+        return (shapes, tuple(self.inputs.named)) if self.divisible else self.start
+
+    def select(self, rows: Tensor) -> "Batch":
+        """Those of its rows. They have no one place in the test set."""
+        return Batch(self.inputs.map(lambda tensor: tensor[rows]), self.labels[rows])
+
     def part(self, start: int, stop: int) -> "Batch":
         inputs = self.inputs.map(lambda tensor: tensor[start:stop])
         return Batch(inputs, self.labels[start:stop], self.start + start)
@@ -58,3 +69,11 @@ class Batch:
     def map(self, function: Callable[[Tensor], Tensor]) -> "Batch":
         """The same batch, with `function` applied to each input."""
         return replace(self, inputs=self.inputs.map(function))
+
+
+def joined(batches: list[Batch]) -> Batch:
+    first, *others = batches
+    if not others:
+        return first
+    columns = [torch.cat(column) for column in zip(*(batch.inputs for batch in batches), strict=True)]
+    return Batch(first.inputs.holding(columns), torch.cat([batch.labels for batch in batches]), first.start)

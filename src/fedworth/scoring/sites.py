@@ -76,6 +76,9 @@ class EvaluateScorer:
     def ensemble(self, models: object) -> None:
         """There are no outputs to mix."""
 
+    def sampler(self, references: object, count: int) -> None:
+        """The rows are the function's own."""
+
     def _replies(self, models: ModelBatch) -> Iterator[Any]:
         for start in range(0, len(models), self.batch):
             weights = [

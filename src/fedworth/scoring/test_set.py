@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from fedworth.errors import FedworthError
-from fedworth.scoring.inputs import Batch
+from fedworth.scoring.inputs import Batch, joined
 from fedworth.scoring.reading import comes_in_batches, read_batches
 
 FOLDS = 40
@@ -36,6 +36,7 @@ class TestSet:
         self.fold_count = min(FOLDS, self.rows)
         order = torch.randperm(self.rows, generator=torch.Generator().manual_seed(seed))
         self.folds = order % self.fold_count
+        self.shuffled = order.argsort()  # the rows, so that any run of them is spread evenly over the folds
 
     def sha256(self, agreed: str | None = None) -> str:
         """A hash of the rows in their order, whatever their batches, precision and device.
@@ -93,16 +94,9 @@ def _rewound(loader: Any) -> Iterator[None]:
 
 
 def _regrouped(batches: list[Batch], most_rows: int) -> Iterator[Batch]:
-    def form(batch: Batch) -> object:
-        shapes = [tensor.shape[1:] for tensor in (*batch.inputs, batch.labels)]
-        return (shapes, list(batch.inputs.named)) if batch.divisible else batch.start
-
-    for _, alike in groupby(batches, form):
-        joined, *others = parts = list(alike)
-        if others:
-            columns = [torch.cat(column) for column in zip(*(part.inputs for part in parts), strict=True)]
-            joined = Batch(joined.inputs.holding(columns), torch.cat([p.labels for p in parts]), joined.start)
-        cost = sum(t.shape[1:].numel() * (1 if t.is_floating_point() else _TOKEN_COST) for t in joined.inputs)
+    for _, alike in groupby(batches, lambda batch: batch.form):
+        whole = joined(list(alike))
+        cost = sum(t.shape[1:].numel() * (1 if t.is_floating_point() else _TOKEN_COST) for t in whole.inputs)
         fitting = _BATCH_NUMBERS / max(1, cost)
         # Large images still go several at a time, and volumes one by one.
-        yield from joined.split(max(1, min(most_rows, int(max(fitting, min(8, 4 * fitting))))))
+        yield from whole.split(max(1, min(most_rows, int(max(fitting, min(8, 4 * fitting))))))

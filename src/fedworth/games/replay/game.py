@@ -6,7 +6,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from fedworth.games.recorded import RecordedGame
+from fedworth.games.one_model import OneModelGame
 from fedworth.games.replay.correction import SoloCorrection
 from fedworth.games.replay.output_bounds import OutputBounds
 from fedworth.games.replay.prediction import ANCHORS, Predictor
@@ -28,7 +28,7 @@ _HELD_WEIGHTS = 2**23
 _ALONG_PATH, _ACROSS_PATH = 128, 384  # dimensions kept of a long run
 
 
-class Replay(RecordedGame):
+class Replay(OneModelGame):
     """Under FedAvg, a coalition's model never leaves the span of the recorded updates.
 
     So the run is replayed on short vectors with the updates' inner products, and what comes out
@@ -55,15 +55,26 @@ class Replay(RecordedGame):
         )
         self._anchor_weights_held = rounds * rounds.clamp(max=ANCHORS)
         solos = self.solos
-        self.correction = solos and SoloCorrection(solos, self.replayed, self.nobody, self.everyone)
+        self.correction = solos and SoloCorrection(
+            solos, self.finite(self.tested_alone()), self.nobody, self.everyone
+        )
+        if self.correction and self.correction.blend_part == 1:
+            self.models_per_coalition = 0
         return []
 
     def predict(self, coalitions: Tensor) -> Tensor:
-        return self.correction.scores(coalitions) if self.correction else self.replayed(coalitions)
+        return (
+            self.correction.scores(coalitions, self.replayed)
+            if self.correction
+            else self.replayed(coalitions)
+        )
 
     def replayed(self, coalitions: Tensor) -> Tensor:
-        groups = self.servers.groups(coalitions) if self.servers else [coalitions]
-        return self.finite(torch.cat([self.tested(group, self._bounded(group)) for group in groups]))
+        return self.finite(self.tested(coalitions))
+
+    def models(self, coalitions: Tensor) -> ModelBatch:
+        bounds = self._bounds.bounds(coalitions) if self._bounds else None
+        return replace(self._models(coalitions), bounds=bounds)
 
     def _prepared_walk(self) -> SpanWalk | ServerWalk:
         if servers := self.servers:
@@ -82,10 +93,6 @@ class Replay(RecordedGame):
             alone = None if self.solos else pull_alone_for(response, own)
         squared = sum(map(squared_lengths, blocks()), torch.zeros(self.matrix.rows, dtype=torch.float64))
         return Predictor(self.history.rounds, squared.sqrt(), pull, locality, alone)
-
-    def _bounded(self, coalitions: Tensor) -> ModelBatch:
-        bounds = self._bounds.bounds(coalitions) if self._bounds else None
-        return replace(self._models(coalitions), bounds=bounds)
 
     def _models(self, coalitions: Tensor) -> ModelBatch:
         walk, overrides = self._walk, self.history.buffers(coalitions)

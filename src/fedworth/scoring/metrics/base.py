@@ -41,6 +41,7 @@ class Metric(ABC):
     higher_is_better = True
     needs_only_guesses = False  # whether the best class is all that it takes from the outputs
     whole_rows = False  # whether it takes a batch's outputs as [models, rows, ...], as the model gave them
+    sums_rows = False  # whether the state of some rows is the sum of each one's
     classes: tuple[int, ...] = ()  # those that the score is broken down by
     state_shape: tuple[int, ...]  # for one model
     copies = 4  # of the state, in effect, that `compute` holds
@@ -69,6 +70,12 @@ class Metric(ABC):
     @abstractmethod
     def compute(self, state: Any) -> Tensor:
         """[models, 1 + folds + classes]: the score, the score without each fold, and each class's part."""
+
+    def extrapolated(self, start: Tensor, end: Tensor, factor: float) -> Tensor:
+        """`compute`, if `factor` times as many rows had changed as did between the two states."""
+        if self.sums_rows:
+            return self.compute(start.lerp(end, factor))
+        return self.compute(start).lerp(self.compute(end), factor)
 
     def keep(self, *shape: int) -> None:
         """Have the state hold outputs themselves."""

@@ -60,6 +60,8 @@ class Classification(Metric):
 class ItemMean(Classification):
     """The mean of a figure for each item."""
 
+    sums_rows = True
+
     def __init__(self, task: Task) -> None:
         super().__init__(task)
         # With a large vocabulary, sums for each word would take more room than they are worth.

@@ -12,7 +12,7 @@ from fedworth.scoring.task import Task
 class Overlap(Classification):
     """Counts each outcome's hits and predictions in each of `groups` of rows."""
 
-    per_channel = True
+    per_channel = sums_rows = True
 
     def __init__(self, task: Task, groups: Tensor) -> None:
         super().__init__(task)
@@ -74,6 +74,10 @@ class Dice(Overlap):
         self._foreground[-1] &= not task.layout.hard
         ids = self._foreground.nonzero().flatten()
         self.classes = tuple((ids // 2 if self.multi_label else ids).tolist())
+
+    def extrapolated(self, start: Tensor, end: Tensor, factor: float) -> Tensor:
+        """It is the images' scores that add up, and not their counts."""
+        return self.compute(start).lerp(self.compute(end), factor)
 
     def overlap(self, hits: Tensor, mentions: Tensor) -> Tensor:
         return 2 * hits / mentions

@@ -14,7 +14,7 @@ class MeanSquare(Metric):
 
     name = "squared-error"
     kind: Kind = "numbers"
-    higher_is_better = False
+    higher_is_better, sums_rows = False, True
 
     def __init__(self, task: Task) -> None:
         super().__init__(task)

@@ -1,0 +1,1 @@
+"""Estimating a model's score on the whole test set from its outputs on a few rows."""

@@ -1,0 +1,68 @@
+"""Running a model on chosen rows of the test set."""
+
+from collections.abc import Iterator
+from itertools import pairwise
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from fedworth.errors import FedworthError
+from fedworth.scoring.inputs import Batch, joined
+from fedworth.scoring.model import Model, agree
+from fedworth.scoring.task import Task
+from fedworth.updates import ModelBatch
+
+_PROBED_ROWS = 16
+
+
+class Picked(NamedTuple):
+    batch: Batch
+    places: Tensor  # of its rows, among those that were asked for
+
+
+class RowRunner:
+    def __init__(self, model: Model, task: Task) -> None:
+        self.model, self.task, self._batches = model, task, task.test.batches
+        self._starts = torch.tensor([*(batch.start for batch in self._batches), task.test.rows])
+        self._largest = max(map(len, self._batches))
+
+    def rows_stand_alone(self) -> bool:
+        """Whether a row gives the same outputs in other company. Batch statistics or dropout prevent it."""
+        if not all(batch.divisible for batch in self._batches):
+            return False
+        first = self._batches[0].first(_PROBED_ROWS)
+        rows = torch.arange(len(first) // 2, len(first))
+        try:
+            with self.model.fixed_randomness():
+                expected = self.outputs(first).clone()
+                return all(agree(self.outputs(b), expected[rows[places]]) for b, places in self.picked(rows))
+        except FedworthError:
+            return False
+
+    def picked(self, rows: Tensor) -> Iterator[Picked]:
+        """`rows`, in batches that are no larger than those they came from."""
+        for places in rows.argsort().split(self._largest):
+            cuts = torch.searchsorted(rows[places], self._starts).tolist()
+            alike: dict[object, list[tuple[Batch, Tensor]]] = {}
+            for batch, (start, stop) in zip(self._batches, pairwise(cuts), strict=True):
+                if start < stop:
+                    alike.setdefault(batch.form, []).append((batch, places[start:stop]))
+            for parts in alike.values():
+                whole = joined([batch.select(rows[own] - batch.start) for batch, own in parts])
+                size = max(len(batch) for batch, _ in parts)
+                yield from map(Picked, whole.split(size), torch.cat([own for _, own in parts]).split(size))
+
+    def by_row(self, models: ModelBatch, rows: Tensor) -> Tensor:
+        """Each model's outputs on its own of `rows`, as [models, channels, rows]. A row is one item."""
+        task = self.task
+        shape = len(rows), task.layout.channels, rows.shape[1]
+        outputs = torch.empty(shape, dtype=task.dtype, device=task.device)
+        for found, weights, own in zip(outputs, models.each(task.device), rows, strict=True):
+            self.model.load(weights)
+            for batch, places in self.picked(own):
+                found[:, places] = self.outputs(batch).reshape(len(batch), -1).T
+        return outputs
+
+    def outputs(self, batch: Batch) -> Tensor:
+        return self.task.layout.aligned(self.model(batch)).to(self.task.dtype)
