@@ -15,7 +15,7 @@ from fedworth.results import Provenance
 Coalitions = NDArray[np.bool_]  # [coalitions, clients]
 Floats = NDArray[np.float64]
 Integers = NDArray[np.int64]
-# Where each coalition's rows start in the shuffled test set, and how many they are.
+# For each coalition, a random number that says where its rows start, and how many they are.
 Windows = Callable[[Coalitions], tuple[Integers, Integers]]
 Utility = Callable[[Coalitions], ArrayLike]
 
@@ -26,6 +26,7 @@ _INHERITED = (
     "divisible",
     "reads_files",
     "cost",
+    "jump",
     "folds",
     "classes",
     "sites",
@@ -54,6 +55,7 @@ class Game(ABC):
     divisible = True  # whether a batch may be scored in parts without changing a score
     reads_files = False  # while it scores
     cost = 0.0  # about how many arithmetic operations a coalition takes, if known
+    jump = 0.0  # of a `sampled` game: about the most that one row moves a utility on all rows, in one step
     folds = 0
     classes: tuple[int, ...] = ()
     sites: tuple[str, ...] = ()

@@ -24,6 +24,7 @@ from fedworth.policy.terms import DEFAULT_PRECISION
 _STEP = 40  # rows, so that a window holds as many of each fold
 _GROWTH = 1.25
 _PILOT_COALITIONS, _PILOT_ROWS = 12, 2 * _STEP  # for each size
+_UNSEEN_JUMPS = 2
 _AIM = 0.7  # of the precision, since the pilot's spreads are rough
 
 
@@ -49,15 +50,17 @@ def pilot_spreads(game: Game, seed: int) -> tuple[float, ...]:
         return ()  # there is nothing to save
     random, sizes = Random(np.random.MT19937(seed)), np.arange(2, n).repeat(_PILOT_COALITIONS)
     coalitions = random.rand(len(sizes), n).argsort(axis=1) < sizes[:, None]
-    with progress.task("Finding how many rows each coalition needs", 2) as advance:
+    games = [game.sampled(partial(_windows, f"{seed} {turn}", [_PILOT_ROWS] * (n + 1))) for turn in "ab"]
+    with progress.task("Finding how many rows each coalition needs", len(games)) as advance:
         twice = []
-        for turn in ("first", "second"):
-            windows = partial(_windows, f"{seed} {turn}", rows, [_PILOT_ROWS] * (n + 1))
-            twice.append(game.sampled(windows).scores(coalitions)[:, 1 : 1 + game.folds])
+        for sampled in games:
+            twice.append(sampled.scores(coalitions)[:, 1 : 1 + game.folds])
             advance(1)
     variances = (game.folds - 1) * (twice[0] - twice[1]).var(axis=1) / (2 / _PILOT_ROWS - 2 / rows)
     by_size = np.ma.masked_invalid(variances.reshape(n - 2, -1)).mean(axis=1).filled(0)
-    return tuple(np.sqrt(by_size).tolist())
+    # Rows that turn can be too rare for the pilot to meet, and still matter beside a small gain.
+    unseen = _UNSEEN_JUMPS * (games[0].jump * rows) ** 2 / (2 * _PILOT_COALITIONS * _PILOT_ROWS)
+    return tuple(np.sqrt(by_size + unseen).tolist())
 
 
 def rows_by_size(
@@ -92,7 +95,7 @@ def on_sampled_rows(game: Game, seed: int, precision: float | None, spreads: tup
     n, rows = len(game.clients), game.sample_rows()
     nobody, everyone = game(np.array([[False] * n, [True] * n]))
     counts = rows_by_size(spreads, n, rows, everyone - nobody, precision)
-    return _Sampled(game, partial(_windows, str(seed), rows, counts), spreads)
+    return _Sampled(game, partial(_windows, str(seed), counts), spreads)
 
 
 def _weighted(spreads: Sequence[float], n: int, size: int) -> float:
@@ -100,13 +103,11 @@ def _weighted(spreads: Sequence[float], n: int, size: int) -> float:
     return spreads[size - 2] ** 2 / (math.comb(n, size) * size * (n - size))
 
 
-def _windows(
-    salt: str, rows: int, counts: Sequence[int], coalitions: Coalitions
-) -> tuple[Integers, Integers]:
+def _windows(salt: str, counts: Sequence[int], coalitions: Coalitions) -> tuple[Integers, Integers]:
     """A coalition's window follows from its members, whichever batch or machine it is scored in."""
     hashes = (hashlib.sha256(f"{salt} ".encode() + key).digest() for key in coalition_keys(coalitions))
-    starts = [int.from_bytes(digest[:8], "little") % rows for digest in hashes]
-    return np.array(starts), np.array(counts)[coalitions.sum(axis=1)]
+    draws = [int.from_bytes(digest[:7], "little") for digest in hashes]
+    return np.array(draws, np.int64), np.array(counts)[coalitions.sum(axis=1)]
 
 
 class _Sampled(Game):

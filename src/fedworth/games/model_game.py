@@ -21,12 +21,13 @@ class Sampler(Protocol):
     """Estimates the rows that a scorer gives, from windows of the shuffled test set."""
 
     rows: int  # of the test set
+    jump: float  # see Game
 
     @property
     def references(self) -> Tensor:
         """The exact scores of the models that it was made with."""
 
-    def scores(self, models: ModelBatch, starts: Tensor, lengths: Tensor) -> Tensor:
+    def scores(self, models: ModelBatch, draws: Tensor, lengths: Tensor) -> Tensor:
         """A row for each model, from its own window."""
 
 

@@ -33,8 +33,8 @@ class OneModelGame(RecordedGame):
         if several.any():
             found = []
             for group in self._groups(coalitions[several]):
-                starts, lengths = map(torch.from_numpy, self._windows(group.numpy()))
-                found.append(self.sampler.scores(self.models(group), starts, lengths))
+                draws, lengths = map(torch.from_numpy, self._windows(group.numpy()))
+                found.append(self.sampler.scores(self.models(group), draws, lengths))
             scores[several] = torch.cat(found)
         return scores
 
@@ -53,8 +53,9 @@ class OneModelGame(RecordedGame):
         return self.sampler.rows if self.sampler else 0
 
     def sampled(self, windows: Windows) -> Self:
+        assert self.sampler
         game = copy.copy(self)
-        game.sampler, game._windows = self.sampler, windows
+        game._windows, game.jump = windows, self.sampler.jump
         game.batch = self.batch_for(self.cost * _SAMPLED_PART)
         return game
 

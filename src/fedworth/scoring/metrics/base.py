@@ -71,6 +71,10 @@ class Metric(ABC):
     def compute(self, state: Any) -> Tensor:
         """[models, 1 + folds + classes]: the score, the score without each fold, and each class's part."""
 
+    def jump(self) -> float:
+        """About the most that the score moves when one item's best class turns. A loss moves smoothly."""
+        return 0.0
+
     def extrapolated(self, start: Tensor, end: Tensor, factor: float) -> Tensor:
         """`compute`, if `factor` times as many rows had changed as did between the two states."""
         if self.sums_rows:

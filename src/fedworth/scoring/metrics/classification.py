@@ -32,6 +32,11 @@ class Classification(Metric):
         self._shown = (self._by_class(self.totals) > 0).nonzero().flatten()
         self.classes = tuple(self._shown.tolist()) if len(self._shown) <= _MOST_CLASSES_SHOWN else ()
 
+    def jump(self) -> float:
+        present = self.totals[self.totals > 0]
+        items = len(present) * present.min() if self.per_channel else present.sum()
+        return self.higher_is_better / int(items)
+
     def outcome(self, classes: Tensor, targets: Targets) -> Tensor:
         """Class numbers [..., channels or 1, items] as outcomes. An ignored label is one past the last."""
         if not self.multi_label:

@@ -75,6 +75,9 @@ class Dice(Overlap):
         ids = self._foreground.nonzero().flatten()
         self.classes = tuple((ids // 2 if self.multi_label else ids).tolist())
 
+    def jump(self) -> float:
+        return 1 / self.task.test.rows
+
     def extrapolated(self, start: Tensor, end: Tensor, factor: float) -> Tensor:
         """It is the images' scores that add up, and not their counts."""
         return self.compute(start).lerp(self.compute(end), factor)

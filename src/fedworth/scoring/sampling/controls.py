@@ -4,52 +4,58 @@ A model's score is the stand-in's, plus what the model's own outputs change on a
 all rows. The nearer the stand-in, the fewer rows that takes.
 """
 
-from collections.abc import Iterable
-from functools import cached_property
+import math
+from functools import reduce
+from itertools import islice
 
 import torch
 from torch import Tensor
 
 from fedworth.run.states import State
 from fedworth.scoring.metrics import Metric
-from fedworth.scoring.sampling.picked import Picked, RowRunner
+from fedworth.scoring.sampling.picked import RowRunner
+from fedworth.scoring.test_set import FOLDS
 from fedworth.updates import ModelBatch
 
 _LEAST_FIT_ROWS, _OUTPUTS_PER_COEFFICIENT = 32, 8
 _RIDGE = 1e-4  # the references can be nearly alike
-_PREDICTED_NUMBERS = 2**20
+_CACHED_NUMBERS = 2**20
 
 
 class FinalControl:
-    """The run's final model stands in. It serves any outputs, such as masks and tokens."""
+    """The run's final model stands in. It serves any outputs, such as masks and tokens.
+
+    Those may be too many to keep. So a window is made of blocks of rows, and their sums are kept.
+    """
 
     def __init__(self, runner: RowRunner, metric: Metric, final: ModelBatch) -> None:
-        self._runner, self._metric, self._task, self._final_model = runner, metric, runner.task, final
+        self._runner, self._metric, self._task = runner, metric, runner.task
+        self._blocks = self._task.test.shuffled.tensor_split(max(1, self._task.test.rows // FOLDS))
+        runner.model.load(next(final.each(self._task.device)))
+        self._by_block = [self._sums(block).to_sparse() for block in self._blocks]
+        self._whole = reduce(Tensor.add_, self._by_block, metric.new_state(1))
 
-    def scores(self, models: ModelBatch, rows: Tensor) -> Tensor:
-        """Each model's, from its own of `rows`, [models, rows]."""
-        factor, found = self._task.test.rows / rows.shape[1], []
-        for weights, own in zip(models.each(self._task.device), rows, strict=True):
-            picked = list(self._runner.picked(own))
-            replaced = self._whole + self._sums(weights, picked, own) - self._sums(self._final, picked, own)
-            scores = self._metric.extrapolated(self._whole, replaced, factor)
-            found.append(scores.where(replaced.sum().isfinite(), torch.nan))
+    def scores(self, models: ModelBatch, draws: Tensor, length: int) -> Tensor:
+        """Each model's, from `length` rows that start where its random number says."""
+        count = math.ceil(length / FOLDS)
+        windows = ((draws[:, None] + torch.arange(count)) % len(self._blocks)).tolist()
+        states, found = map(self._replaced, models.each(self._task.device), windows), []
+        while group := list(islice(states, max(1, _CACHED_NUMBERS // self._whole.numel()))):
+            replaced = torch.cat(group)
+            scores = self._metric.extrapolated(self._whole, replaced, len(self._blocks) / count)
+            found.append(scores.where(replaced.flatten(1).sum(1, keepdim=True).isfinite(), torch.nan))
         return torch.cat(found)
 
-    @cached_property
-    def _final(self) -> State:
-        return next(self._final_model.each(self._task.device))
-
-    @cached_property
-    def _whole(self) -> Tensor:
-        rows = torch.arange(self._task.test.rows)
-        return self._sums(self._final, self._runner.picked(rows), rows)
-
-    def _sums(self, weights: State, picked: Iterable[Picked], rows: Tensor) -> Tensor:
-        """The metric's state over those rows alone. It is NaN if an output is not finite."""
-        state: Tensor = self._metric.new_state(1)
+    def _replaced(self, weights: State, window: list[int]) -> Tensor:
+        """The final model's state, with this model's outputs in those blocks."""
         self._runner.model.load(weights)
-        for batch, places in picked:
+        state = self._sums(torch.cat([self._blocks[block] for block in window])).add_(self._whole)
+        return reduce(Tensor.sub_, (self._by_block[block] for block in window), state)
+
+    def _sums(self, rows: Tensor) -> Tensor:
+        """The loaded model's state over those rows alone. It is NaN if an output is not finite."""
+        state: Tensor = self._metric.new_state(1)
+        for batch, places in self._runner.picked(rows):
             outputs = self._task.layout.by_item(self._runner.outputs(batch)[None])
             if not outputs.sum().isfinite():
                 return state.fill_(torch.nan)
@@ -77,10 +83,11 @@ class FittedControl:
         gram.diagonal().mul_(1 + _RIDGE).add_(torch.finfo(gram.dtype).tiny)
         self._solver = torch.linalg.solve(gram, design).T
 
-    def scores(self, models: ModelBatch, rows: Tensor) -> Tensor:
-        """Each model's, from its own of `rows`, [models, rows]."""
+    def scores(self, models: ModelBatch, draws: Tensor, length: int) -> Tensor:
+        """Each model's, from `length` rows that start where its random number says."""
+        rows = self._task.test.shuffled[(draws[:, None] + torch.arange(length)) % self._task.test.rows]
         outputs = self._runner.by_row(models, torch.cat([self._fit_rows.expand(len(rows), -1), rows], dim=1))
-        broken, size = _clear_broken(outputs), max(1, _PREDICTED_NUMBERS // self._features[0].numel())
+        broken, size = _clear_broken(outputs), max(1, _CACHED_NUMBERS // self._features[0].numel())
         scores = map(self._estimated, outputs.split(size), rows.to(outputs.device).split(size))
         return torch.cat(list(scores)).cpu().masked_fill_(broken, torch.nan)
 
@@ -99,7 +106,8 @@ class FittedControl:
     def _predicted(self, fitted: Tensor) -> Tensor:
         logits = self._logits(fitted)
         mix = (logits.flatten(1).double() @ self._solver).to(logits)
-        predicted = torch.tensordot(mix, self._features, dims=1).add_(logits.mean(2, keepdim=True))
+        predicted: Tensor = (mix @ self._features.flatten(1)).unflatten(1, self._features.shape[1:])
+        predicted.add_(logits.mean(2, keepdim=True))
         if not self._task.probabilities:
             return predicted
         return predicted.softmax(1) if self._task.layout.exclusive else predicted.sigmoid_()

@@ -1,7 +1,8 @@
 """Running a model on chosen rows of the test set."""
 
 from collections.abc import Iterator
-from itertools import pairwise
+from functools import cached_property
+from itertools import groupby, pairwise
 from typing import NamedTuple
 
 import torch
@@ -14,6 +15,7 @@ from fedworth.scoring.task import Task
 from fedworth.updates import ModelBatch
 
 _PROBED_ROWS = 16
+_COPIED_NUMBERS = 2**25
 
 
 class Picked(NamedTuple):
@@ -21,11 +23,15 @@ class Picked(NamedTuple):
     places: Tensor  # of its rows, among those that were asked for
 
 
+class _Pool(NamedTuple):
+    rows: Batch
+    form: object
+    batch_size: int
+
+
 class RowRunner:
     def __init__(self, model: Model, task: Task) -> None:
         self.model, self.task, self._batches = model, task, task.test.batches
-        self._starts = torch.tensor([*(batch.start for batch in self._batches), task.test.rows])
-        self._largest = max(map(len, self._batches))
 
     def rows_stand_alone(self) -> bool:
         """Whether a row gives the same outputs in other company. Batch statistics or dropout prevent it."""
@@ -42,15 +48,16 @@ class RowRunner:
 
     def picked(self, rows: Tensor) -> Iterator[Picked]:
         """`rows`, in batches that are no larger than those they came from."""
-        for places in rows.argsort().split(self._largest):
-            cuts = torch.searchsorted(rows[places], self._starts).tolist()
-            alike: dict[object, list[tuple[Batch, Tensor]]] = {}
-            for batch, (start, stop) in zip(self._batches, pairwise(cuts), strict=True):
+        starts = torch.tensor([*(pool.rows.start for pool in self._pools), self.task.test.rows])
+        for places in rows.argsort().split(max(pool.batch_size for pool in self._pools)):
+            alike: dict[object, list[tuple[_Pool, Tensor]]] = {}
+            cuts = pairwise(torch.searchsorted(rows[places], starts).tolist())
+            for pool, (start, stop) in zip(self._pools, cuts, strict=True):
                 if start < stop:
-                    alike.setdefault(batch.form, []).append((batch, places[start:stop]))
+                    alike.setdefault(pool.form, []).append((pool, places[start:stop]))
             for parts in alike.values():
-                whole = joined([batch.select(rows[own] - batch.start) for batch, own in parts])
-                size = max(len(batch) for batch, _ in parts)
+                whole = joined([pool.rows.select(rows[own] - pool.rows.start) for pool, own in parts])
+                size = max(pool.batch_size for pool, _ in parts)
                 yield from map(Picked, whole.split(size), torch.cat([own for _, own in parts]).split(size))
 
     def by_row(self, models: ModelBatch, rows: Tensor) -> Tensor:
@@ -66,3 +73,10 @@ class RowRunner:
 
     def outputs(self, batch: Batch) -> Tensor:
         return self.task.layout.aligned(self.model(batch)).to(self.task.dtype)
+
+    @cached_property
+    def _pools(self) -> list[_Pool]:
+        """Rows are picked sooner from one tensor, so a small test set is copied into as few as it can be."""
+        small = sum(tensor.numel() for batch in self._batches for tensor in batch.inputs) <= _COPIED_NUMBERS
+        runs = (list(run) for _, run in groupby(self._batches, lambda b: b.form if small else b.start))
+        return [_Pool(joined(run), run[0].form, max(map(len, run))) for run in runs]

@@ -33,6 +33,7 @@ class RowSampler:
             count <= _MOST_REFERENCES and count * self.rows * self._task.layout.channels <= _REFERENCE_NUMBERS
         )
         self._fits = few and self._task.by_row is not None and survey.outputs is not None
+        self.jump = metric.jump()
 
     def is_sound(self) -> bool:
         # A ranking is extrapolated only to first order, so its stand-in must be a close one.
@@ -47,8 +48,8 @@ class RowSampler:
         return self._prepared[0]
 
     @torch.no_grad()
-    def scores(self, models: ModelBatch, starts: Tensor, lengths: Tensor) -> Tensor:
-        """Estimates of the scores on all rows. A window that passes the last row goes on at the first."""
+    def scores(self, models: ModelBatch, draws: Tensor, lengths: Tensor) -> Tensor:
+        """Estimates of the scores on all rows. Each model's random number says where its window starts."""
         references, control = self._prepared
         scores = references.new_empty(len(models), references.shape[1])
         for length in lengths.unique().tolist():
@@ -56,8 +57,7 @@ class RowSampler:
             if length >= self.rows:
                 scores[alike] = self._on_all_rows(models[alike])
             else:
-                windows = self._task.test.shuffled[(starts[alike, None] + torch.arange(length)) % self.rows]
-                scores[alike] = self._signed(control.scores(models[alike], windows))
+                scores[alike] = self._signed(control.scores(models[alike], draws[alike], length))
         return scores
 
     @cached_property
