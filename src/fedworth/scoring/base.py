@@ -143,6 +143,9 @@ class OutputScorer:
         total = count * (self.test.rows if metric.whole_rows else self.task.starts[-1])
         with progress.task(f"Testing {count:,} models", total) as advance:
             for models, outputs, targets, is_reduced in blocks:
+                if targets is None:
+                    state[models] += outputs
+                    continue
                 bad = ~outputs.sum(tuple(range(1, outputs.ndim))).isfinite()
                 if bad.any():
                     broken[models] |= bad

@@ -13,7 +13,7 @@ from fedworth.scoring.metrics import Metric
 class Block(NamedTuple):
     models: slice
     outputs: Tensor  # as the metric's `update` takes them
-    targets: Targets
+    targets: Targets | None  # None if `outputs` are sums that add to each model's state
     is_reduced: bool = False  # as its `update_reduced` does. NaN stands for outputs that were not finite
 
 

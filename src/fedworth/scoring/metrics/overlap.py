@@ -13,6 +13,7 @@ class Overlap(Classification):
     """Counts each outcome's hits and predictions in each of `groups` of rows."""
 
     per_channel = True
+    needs_only_guesses = True
 
     def __init__(self, task: Task, groups: Tensor) -> None:
         super().__init__(task)
@@ -50,7 +51,6 @@ class MacroF1(Overlap):
     """The mean F1 of the classes that are in the test set or predicted, as in scikit-learn."""
 
     name = "macro-f1"
-    needs_only_guesses = True
 
     def __init__(self, task: Task) -> None:
         super().__init__(task, task.folds)
