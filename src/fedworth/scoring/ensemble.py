@@ -1,6 +1,10 @@
 """Weighted means of a few models' outputs."""
 
-from collections.abc import Callable, Iterator, Sequence
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import nullcontext, suppress
+from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -8,54 +12,167 @@ from torch import Tensor
 from fedworth import progress
 from fedworth.run.states import State
 from fedworth.scoring.blocks import Block, batch_blocks
+from fedworth.scoring.contests import class_contests, winners, yes_or_no_contests
 from fedworth.scoring.layout import Targets
+from fedworth.scoring.means import Means
 from fedworth.scoring.metrics import Metric
-from fedworth.scoring.metrics.classification import LogLoss
+from fedworth.scoring.metrics.classification import Accuracy, LogLoss
 from fedworth.scoring.model import Model
+from fedworth.scoring.spill import Spill
 
-KEPT_NUMBERS = 2**27
-_MIXED_NUMBERS = 2**20  # at once, which keeps them in the cache
+KEPT_NUMBERS = 2**27  # in memory
+_COMPARED_NUMBERS = 2**22
+_MANY_CLASSES = 32  # enough to fill the vector registers
+
+AsBlocks = Callable[[slice, Tensor], Iterable[Block]]  # of some ensembles, from their means
+States = Sequence[Callable[[], State]]
+# For the numbers of some batches: some models, a batch's number, and their outputs [models, rows, ...].
+Runner = Callable[[States, list[int]], Iterable[tuple[slice, int, Tensor]]]
+
+
+class _Part(NamedTuple):
+    """Some items of a batch."""
+
+    stack: Callable[[], Tensor]  # [models, ...]
+    broken: Tensor  # the models whose outputs were not finite, and are zeros in the stack
+    as_blocks: AsBlocks
 
 
 class Ensemble:
-    """Classifiers' probabilities are mixed. Each model runs only once, if that fits in memory."""
+    """Classifiers' probabilities are mixed. Each model runs only once, if memory and disk can keep that."""
 
-    def __init__(self, model: Model, metric: Metric, states: Sequence[Callable[[], State]]) -> None:
+    def __init__(self, model: Model, metric: Metric, states: States, runner: Runner | None = None) -> None:
+        """`runner` is a quicker way than loading each of `states` into `model`."""
         self._model, self._metric, self._task, self._states = model, metric, metric.task, states
+        self._runner = runner or self._one_by_one
+        task = self._task
         # The log-loss takes only the right class's probability, which spares a whole vocabulary.
-        self._log_loss = metric if isinstance(metric, LogLoss) and self._task.layout.exclusive else None
-        numbers = (
-            self._task.starts[-1] if self._log_loss else sum(shape.numel() for shape in self._task.shapes)
-        )
-        fits = len(states) * numbers <= KEPT_NUMBERS
-        self._kept = self._run(range(len(self._task.shapes))) if fits else None
+        self._log_loss = metric if isinstance(metric, LogLoss) and task.layout.exclusive else None
+        self._sizes = [
+            len(states) * (stop - start if self._log_loss else shape.numel())
+            for start, stop, shape in zip(task.starts, task.starts[1:], task.shapes, strict=False)
+        ]
+        self._fits = sum(self._sizes) <= KEPT_NUMBERS
+        # The metric's sums over the items on which every ensemble guesses the same.
+        self._settled = metric.new_state(1) if metric.needs_only_guesses else None
+        self._kept: dict[int, list[_Part]] = {}
+        spill = Spill(math.inf if self._fits else KEPT_NUMBERS // 2)
+        for number, parts in self._run(range(len(task.shapes)), self._settled):
+            with suppress(OSError):
+                self._kept[number] = [part._replace(stack=spill.keep(part.stack())) for part in parts]
 
     def blocks(self, weights: Tensor) -> Iterator[Block]:
-        """The outputs of the ensembles with these `weights`, [ensembles, models]."""
-        for number in range(len(self._task.shapes)):
-            stack = self._kept[number] if self._kept else self._run([number])[0]
-            flat = stack.flatten(1)
-            broken = ~flat.sum(1).isfinite()
-            flat = flat.nan_to_num(0, 0, 0) if broken.any() else flat
-            size = max(1, _MIXED_NUMBERS // max(1, flat.shape[1]))
-            for start in range(0, len(weights), size):
-                part = weights[start : start + size].to(flat)
-                mixed = (part @ flat).view(len(part), *stack.shape[1:])
-                mixed[part[:, broken].any(1)] = torch.nan
-                yield from self._as_blocks(slice(start, start + size), number, mixed)
+        """The outputs of the ensembles with these `weights`, [ensembles, models]: none below 0, in sum 1."""
+        means = Means(weights.to(self._task.device, self._task.dtype))
+        if self._settled is not None:
+            yield Block(slice(None), self._settled, None)
+        for parts in self._kept.values():
+            yield from _mixed(parts, means)
+        for _, parts in self._run([n for n in range(len(self._sizes)) if n not in self._kept], None):
+            yield from _mixed(parts, means)
 
-    def _as_blocks(self, models: slice, number: int, mixed: Tensor) -> Iterator[Block]:
-        task, layout = self._task, self._task.layout
+    def _run(self, numbers: Iterable[int], settled: Tensor | None) -> Iterator[tuple[int, list[_Part]]]:
+        """Each model is loaded once for as many batches as fit in memory."""
+        for span in _spans(numbers, self._sizes, KEPT_NUMBERS if self._fits else KEPT_NUMBERS // 2):
+            stacks = self._stacks(span)
+            for number in span:
+                yield number, self._parts(number, stacks.pop(number), settled)
+
+    def _stacks(self, numbers: list[int]) -> dict[int, Tensor]:
+        """For each batch, what is mixed of each model's outputs, stacked."""
+        stacks: dict[int, Tensor] = {}
+        count = len(self._states)
+        with progress.task(f"Running {count:,} models", count * len(numbers)) as advance:
+            for models, number, outputs in self._runner(self._states, numbers):
+                own = self._mixable(number, self._task.layout.by_item(outputs))
+                if number not in stacks:
+                    stacks[number] = self._new_stack(own)
+                stacks[number][models] = own
+                advance(len(own))
+                del outputs, own  # before the next batch is run
+        return stacks
+
+    def _one_by_one(self, states: States, numbers: list[int]) -> Iterator[tuple[slice, int, Tensor]]:
+        task, model = self._task, self._model
+        for place, state in enumerate(states):
+            model.load(state())
+            with model.fixed_randomness():
+                for number in numbers:
+                    # A random model's draws must not depend on which batches run together.
+                    with nullcontext() if self._fits else model.fixed_randomness():
+                        outputs = task.layout.aligned(model(task.test.batches[number])).to(task.dtype)
+                    yield slice(place, place + 1), number, outputs[None]
+
+    def _mixable(self, number: int, by_item: Tensor) -> Tensor:
+        """[models, channels, rows, items in a row], or [models, 1, items] for the log-loss."""
+        task, count = self._task, len(by_item)
         if self._log_loss:
-            losses = mixed.clamp_min_(torch.finfo(mixed.dtype).tiny).log_().neg_()
-            for targets in self._targets(number):
-                first = targets.start - task.starts[number]
-                yield Block(models, losses[..., first : first + len(targets.rows)], targets, is_reduced=True)
-            return
-        if layout.classifier and not (self._metric.needs_only_guesses and layout.exclusive):
-            mixed = task.from_chances(mixed, 1)
-        outputs = layout.from_items(mixed.transpose(1, 2), task.shapes[number])
-        yield from batch_blocks(self._metric, models, number, outputs)
+            losses = [
+                self._log_loss.measure(values, targets.labels.expand(count, 1, -1))
+                for values, targets in task.chunks(number, by_item)
+            ]
+            return torch.cat([by_item.new_empty(count, 1, 0), *losses], dim=2).neg_().exp_()
+        if not task.layout.classifier:
+            return by_item.transpose(1, 2)
+        if _has_classes_innermost(by_item, 2):
+            return task.chances(by_item.mT, 3).movedim(3, 1)
+        return task.chances(by_item.transpose(1, 2), 1)
+
+    def _new_stack(self, like: Tensor) -> Tensor:
+        """Metrics are quickest with the items innermost. But a vocabulary is cut down before it is turned."""
+        if self._metric.needs_only_guesses and _has_classes_innermost(like, 1):
+            return like.new_empty(len(self._states), *like.shape[2:], like.shape[1]).movedim(-1, 1)
+        return like.new_empty(len(self._states), *like.shape[1:])
+
+    def _parts(self, number: int, stack: Tensor, settled: Tensor | None) -> list[_Part]:
+        broken = (~stack.sum(tuple(range(1, stack.ndim))).isfinite()).nonzero().flatten()
+        stack[broken] = 0
+        if self._metric.needs_only_guesses:
+            found: Iterable[tuple[Tensor, AsBlocks]] = self._contested(number, stack, settled)
+        else:
+            found = [(stack, partial(self._losses if self._log_loss else self._outputs, number))]
+        return [_Part(partial(Tensor.contiguous, own), broken, as_blocks) for own, as_blocks in found]
+
+    def _contested(
+        self, number: int, stack: Tensor, settled: Tensor | None
+    ) -> Iterator[tuple[Tensor, AsBlocks]]:
+        """The items on which ensembles can differ. The others are added to `settled`."""
+        metric, size = self._metric, max(1, _COMPARED_NUMBERS // stack.shape[:2].numel())
+        for chances, (labels, rows, start) in self._task.chunks(number, stack.transpose(1, 2)):
+            for at in range(0, len(rows), size):
+                some = slice(at, at + size)
+                targets = Targets(labels[:, some], rows[some], start + at)
+                agreed, contests = (
+                    class_contests(chances[..., some], targets, isinstance(metric, Accuracy))
+                    if self._task.layout.exclusive
+                    else yes_or_no_contests(chances[..., some], targets)
+                )
+                if settled is not None:
+                    metric.update_reduced(settled, *agreed)
+                for contest in contests:
+                    yield contest.chances, partial(self._guesses, contest.classes, contest.targets)
+
+    def _guesses(
+        self, classes: Tensor | None, targets: Targets, models: slice, mixed: Tensor
+    ) -> Iterator[Block]:
+        if classes is None:
+            no, yes = mixed.chunk(2, dim=1)
+            guesses = yes.gt_(0.5 if self._task.probabilities else no)
+        else:
+            guesses = winners(mixed, classes)
+        yield Block(models, guesses, targets, is_reduced=True)
+
+    def _losses(self, number: int, models: slice, mixed: Tensor) -> Iterator[Block]:
+        losses = mixed.clamp_min_(torch.finfo(mixed.dtype).tiny).log_().neg_()
+        for targets in self._targets(number):
+            first = targets.start - self._task.starts[number]
+            yield Block(models, losses[..., first : first + len(targets.rows)], targets, is_reduced=True)
+
+    def _outputs(self, number: int, models: slice, mixed: Tensor) -> Iterator[Block]:
+        task = self._task
+        mixed = task.from_chances(mixed, 1) if task.layout.classifier else mixed
+        outputs = task.layout.from_items(mixed.transpose(1, 2), task.shapes[number])
+        return batch_blocks(self._metric, models, number, outputs)
 
     def _targets(self, number: int) -> list[Targets]:
         task = self._task
@@ -66,29 +183,28 @@ class Ensemble:
             targets.to(task.device) for _, targets in task.layout.chunks(batch, None, task.starts[number])
         ]
 
-    def _run(self, numbers: Sequence[int]) -> list[Tensor]:
-        """For each batch, what is mixed of each model's outputs, stacked."""
-        stacks: dict[int, Tensor] = {}
-        with progress.task(f"Running {len(self._states):,} models", len(self._states)) as advance:
-            for place, state in enumerate(self._states):
-                self._model.load(state())
-                with self._model.fixed_randomness():
-                    for number in numbers:
-                        own = self._mixable(number)
-                        if not place:
-                            stacks[number] = own.new_empty(len(self._states), *own.shape)
-                        stacks[number][place] = own
-                advance(1)
-        return list(stacks.values())
 
-    def _mixable(self, number: int) -> Tensor:
-        """[channels, rows, items in a row], as metrics are quickest, or [1, items] for the log-loss."""
-        task = self._task
-        outputs = task.layout.aligned(self._model(task.test.batches[number])).to(task.dtype)
-        by_item = task.layout.by_item(outputs[None])
-        if self._log_loss:
-            losses = [
-                self._log_loss.measure(part, t.labels[None])[0] for part, t in task.chunks(number, by_item)
-            ]
-            return torch.cat([outputs.new_empty(1, 0), *losses], dim=1).neg_().exp_()
-        return (task.chances(by_item, 2) if task.layout.classifier else by_item)[0].transpose(0, 1)
+def _mixed(parts: list[_Part], means: Means) -> Iterator[Block]:
+    for part in parts:
+        for some, mixed in means.of(part.stack()):
+            for block in part.as_blocks(some, mixed):
+                if len(part.broken):
+                    block.outputs[means.weights[some, part.broken].any(1)] = torch.nan
+                yield block
+
+
+def _has_classes_innermost(outputs: Tensor, axis: int) -> bool:
+    return outputs.stride(axis) == 1 and outputs.shape[axis] >= _MANY_CLASSES
+
+
+def _spans(numbers: Iterable[int], sizes: list[int], room: int) -> Iterator[list[int]]:
+    """Runs of `numbers` whose `sizes` fit in `room`, or that are one alone."""
+    span, taken = list[int](), 0
+    for number in numbers:
+        if span and taken + sizes[number] > room:
+            yield span
+            span, taken = [], 0
+        span.append(number)
+        taken += sizes[number]
+    if span:
+        yield span

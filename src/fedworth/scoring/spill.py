@@ -1,0 +1,43 @@
+"""Keeping tensors that need not fit in memory."""
+
+import shutil
+import tempfile
+import weakref
+from collections.abc import Callable
+from functools import cached_property
+from typing import BinaryIO
+
+import numpy as np
+import torch
+from torch import Tensor
+
+
+class Spill:
+    """The first `room` numbers stay where they are. The rest go to a temporary file without a name."""
+
+    def __init__(self, room: float) -> None:
+        self._room, self._written = room, 0
+
+    def keep(self, tensor: Tensor) -> Callable[[], Tensor]:
+        """A function that gives `tensor` back. OSError if the file would take half of the disk's free space."""
+        if tensor.numel() <= self._room:
+            self._room -= tensor.numel()
+            return lambda: tensor
+        start, device = self._written, tensor.device
+        if 2 * tensor.nbytes + start > shutil.disk_usage(tempfile.gettempdir()).free:
+            raise OSError("There is too little room for temporary files.")
+        self._file.seek(start)
+        np.save(self._file, tensor.cpu().numpy())
+        self._written = self._file.tell()
+
+        def read() -> Tensor:
+            self._file.seek(start)
+            return torch.from_numpy(np.load(self._file)).to(device)
+
+        return read
+
+    @cached_property
+    def _file(self) -> BinaryIO:
+        file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
+        weakref.finalize(self, file.close)
+        return file
