@@ -1,96 +1,170 @@
-"""Many ReLU perceptrons on one block of rows, with a row in each lane.
+"""Many ReLU perceptrons on a few blocks of rows, with a row in each lane."""
 
-A layer is [outputs, inputs + 1], with the bias last and the outputs padded to fours.
-"""
+import math
+from collections.abc import Callable, Iterator, Mapping
+from functools import lru_cache
 
-from typing import Any
+from llvmlite import ir
+from torch import Tensor
 
-import numpy as np
-from numpy.typing import NDArray
+from fedworth.kernels.program import WIDTH, Array, Program, Shape, Value, lanes, whole
 
-from fedworth.kernels.simd import WIDTH, add_multiple, compiled, load, repeated, store, where_above
-
-Floats = NDArray[np.float32]
-TOGETHER = 16  # models whose first layers are mixed while the basis is in the cache
-
-
-@compiled
-def _four_sums(factors: Floats, at: int, values: Floats, start: int, count: int) -> tuple[Any, Any, Any, Any]:
-    """factors[at : at + 4, :count] · values[start : start + count]"""
-    fa, fb, fc, fd = factors[at], factors[at + 1], factors[at + 2], factors[at + 3]
-    a = b = c = d = repeated(0)
-    for i in range(np.uint64(count)):
-        lanes = load(values, np.uint64(start) + i, 0)
-        a, b = add_multiple(a, fa[i], lanes), add_multiple(b, fb[i], lanes)
-        c, d = add_multiple(c, fc[i], lanes), add_multiple(d, fd[i], lanes)
-    return a, b, c, d
+TOGETHER = 6  # sums that are kept in the registers
+_PLACE = ir.IntType(32)
 
 
-@compiled
-def _apply(layer: Floats, values: Floats, start: int, out: Floats, relu: bool) -> None:
-    for unit in range(0, len(layer), 4):
-        for offset, lanes in enumerate(_four_sums(layer, unit, values, start, layer.shape[1])):
-            store(out, unit + offset, 0, _rectified(lanes) if relu else lanes)
+def scratch_shapes(widths: tuple[int, ...]) -> dict[str, Shape]:
+    """Of the tensors that each thread needs for itself."""
+    inputs, units, *later = widths
+    return {
+        "used": ("room", inputs, WIDTH),  # for each block, the inputs that are not 0 in all of its rows
+        "places": ("room", inputs + 1),  # which those are, and last how many
+        "projected": ("room", units, "rank", WIDTH),
+        "hidden": (TOGETHER, units, WIDTH),
+        "spare": (2, max(later), WIDTH),
+    }
 
 
-@compiled
-def _guess(values: Floats, classes: int) -> None:
-    """Put each lane's first best class in row 0, or NaN if one of its outputs is not finite."""
-    best = load(values, 0, 0)
-    guess, zero_if_finite = repeated(0), add_multiple(repeated(0), 0, best)
-    for label in range(1, classes):
-        lanes = load(values, label, 0)
-        guess, best = where_above(lanes, best, repeated(label), guess), where_above(lanes, best, lanes, best)
-        zero_if_finite = add_multiple(zero_if_finite, 0, lanes)
-    store(values, 0, 0, add_multiple(guess, 1, zero_if_finite))
+@lru_cache(maxsize=16)
+def perceptrons(widths: tuple[int, ...]) -> Callable[[Mapping[str, Tensor]], None]:
+    """A program that fills `out` for perceptrons with these `widths`, from the inputs to the outputs.
 
-
-@compiled
-def _rectified(lanes: Any) -> Any:
-    return where_above(repeated(0), lanes, repeated(0), lanes)
-
-
-@compiled
-def outputs(
-    features: Floats,
-    basis: Floats,
-    mixing: Floats,
-    layers: tuple[Floats, ...],
-    scratch: tuple[Floats, ...],
-    classes: int,
-    out: Floats,
-) -> None:
-    """Fill `out`, [models, outputs, rows], for at most WIDTH rows of `features`, [rows, inputs].
-
-    `basis` is a layer with the outputs [units · rank], `mixing` is [models padded to TOGETHER, rank],
-    and each of `layers` is stacked over the models. With `classes`, the one output is the best of them.
+    A model's first layer is its row of `mixing` times the basis in `weights 0` and `biases 0`. If `mixing`
+    has no rows, those are the models' own. If `out` has one output of several, it gets the best class.
     """
-    inputs, projected, hidden, spare = scratch[0], scratch[1], scratch[2], (scratch[3], scratch[4])
-    for row in range(len(features)):
-        for i in range(features.shape[1]):
-            inputs[i, row] = features[row, i]
-    _apply(basis, inputs, 0, projected, False)
+    shapes: dict[str, Shape] = {
+        "features": ("blocks", WIDTH, widths[0]),
+        "mixing": ("mixed", "rank"),  # padded to a multiple of TOGETHER models
+        "out": ("models", "outputs", "room", WIDTH),
+    }
+    for depth in range(len(widths) - 1):
+        shapes[f"weights {depth}"] = ("models" if depth else "rank", widths[depth + 1], widths[depth])
+        shapes[f"biases {depth}"] = shapes[f"weights {depth}"][:2]
+    code = Program(shapes | scratch_shapes(widths))
+    for block in code.range(code.sizes["blocks"]):
+        _gather_used(code, block, widths[0])
+    _project(code, *widths[:2])
+    for block in code.range(code.sizes["blocks"]):
+        for first in code.range(code.sizes["models"], TOGETHER):
+            left = code.sub(code.sizes["models"], first)
+            count = code.select(code.icmp_signed("<", left, whole(TOGETHER)), left, whole(TOGETHER))
+            _fill_hidden(code, block, first, count, widths[1])
+            for place in code.range(count):
+                model = code.add(first, place)
+                outputs = _later_layers(code, model, code.arrays["hidden"][place], widths)
+                _hand_over(code, outputs, widths[-1], code.arrays["out"][model].transposed()[block])
+    return code.compiled()
 
-    rank, height = mixing.shape[1], len(hidden) // TOGETHER  # the units, and a row of ones
-    for first in range(0, len(out), TOGETHER):
-        for unit in range(height - 1):
-            for model in range(0, TOGETHER, 4):
-                for offset, lanes in enumerate(
-                    _four_sums(mixing, first + model, projected, unit * rank, rank)
-                ):
-                    store(hidden, (model + offset) * height + unit, 0, _rectified(lanes))
-        for model in range(first, min(first + TOGETHER, len(out))):
-            values, start = hidden, (model - first) * height
-            for depth in range(len(layers)):
-                is_hidden = depth + 1 < len(layers)
-                _apply(layers[depth][model], values, start, spare[depth % 2], is_hidden)
-                values, start = spare[depth % 2], 0
-                if is_hidden:
-                    values[layers[depth + 1].shape[2] - 1] = 1
-            if classes:
-                _guess(values, classes)
-            for output in range(out.shape[1]):
-                if len(features) == WIDTH:
-                    store(out[model], output, 0, load(values, output, 0))
-                else:
-                    out[model, output] = values[output, : len(features)]
+
+def _gather_used(code: Program, block: Value, inputs: int) -> None:
+    """Many pixels, counts and one-hot columns are 0 in a whole block."""
+    features, used, places = (code.arrays[name][block] for name in ("features", "used", "places"))
+    count = [whole(0)]
+    with code.loop(inputs, carried=count) as i:
+        column = lanes(0)
+        for row in range(WIDTH):
+            column = code.insert_element(column, features[row][i].load(ir.FloatType()), whole(row))
+        used[count[0]].store(column)
+        places[count[0]].store(code.trunc(i, _PLACE))
+        flags = code.bitcast(code.fcmp_unordered("!=", column, lanes(0)), ir.IntType(WIDTH))
+        count[0] = code.add(count[0], code.zext(code.icmp_unsigned("!=", flags, flags.type(0)), i.type))
+    places[inputs].store(code.trunc(count[0], _PLACE))
+
+
+def _project(code: Program, inputs: int, units: int) -> None:
+    """The basis does not fit in the cache, so each part of it meets all blocks in turn."""
+    for vector in code.range(code.sizes["rank"]):
+        for unit, size in _tiles(code, units):
+            weights, biases = (code.arrays[name][vector].after(unit) for name in ("weights 0", "biases 0"))
+            for block in code.range(code.sizes["blocks"]):
+                used, places, projected = (
+                    code.arrays[name][block] for name in ("used", "places", "projected")
+                )
+                sums = [biases[row].repeated() for row in range(size)]
+                with code.loop(_place(places[inputs]), carried=sums) as i:
+                    _add_terms(sums, weights.transposed()[_place(places[i])], used[i])
+                for row, total in enumerate(sums):
+                    projected.after(unit)[row][vector].store(total)
+
+
+def _fill_hidden(code: Program, block: Value, first: Value, count: Value, units: int) -> None:
+    """The first layer's outputs for `count` models from the `first` on."""
+    projected, hidden = code.arrays["projected"][block], code.arrays["hidden"]
+    with code.if_else(code.icmp_signed(">", code.sizes["mixed"], whole(0))) as (if_mixed, otherwise):
+        with if_mixed:
+            mixing = code.arrays["mixing"].after(first).transposed()
+            for unit in code.range(units):
+                sums = [lanes(0)] * TOGETHER
+                with code.loop(code.sizes["rank"], carried=sums) as vector:
+                    _add_terms(sums, mixing[vector], projected[unit][vector])
+                for place, total in enumerate(sums):
+                    hidden[place][unit].store(_rectified(code, total))
+        with otherwise:
+            for place in code.range(count):
+                for unit in code.range(units):
+                    hidden[place][unit].store(_rectified(code, projected[unit].after(first)[place].load()))
+
+
+def _later_layers(code: Program, model: Value, values: Array, widths: tuple[int, ...]) -> Array:
+    for depth in range(1, len(widths) - 1):
+        weights, biases = (code.arrays[f"{name} {depth}"][model] for name in ("weights", "biases"))
+        out, is_hidden = code.arrays["spare"][depth % 2], depth + 2 < len(widths)
+        for unit, size in _tiles(code, widths[depth + 1]):
+            sums = [biases.after(unit)[row].repeated() for row in range(size)]
+            with code.loop(widths[depth], carried=sums) as i:
+                _add_terms(sums, weights.after(unit).transposed()[i], values[i])
+            for row, total in enumerate(sums):
+                out.after(unit)[row].store(_rectified(code, total) if is_hidden else total)
+        values = out
+    return values
+
+
+def _hand_over(code: Program, outputs: Array, classes: int, out: Array) -> None:
+    with code.if_else(code.icmp_signed("==", code.sizes["outputs"], whole(classes))) as (if_all, otherwise):
+        with if_all:
+            for label in code.range(classes):
+                out[label].store(outputs[label].load())
+        with otherwise:
+            out[0].store(_guess(code, outputs, classes))
+
+
+def _guess(code: Program, outputs: Array, classes: int) -> Value:
+    """Each lane's first best class, or NaN if one of its outputs is not finite."""
+    state = [lanes(-math.inf), lanes(0), lanes(0), lanes(0)]
+    with code.loop(classes, carried=state) as index:
+        (best, guess, label, zero_if_finite), own = state, outputs[index].load()
+        leads = code.fcmp_ordered(">", own, best)
+        state[:] = (
+            code.select(leads, own, best),
+            code.select(leads, label, guess),
+            code.fadd(label, lanes(1)),
+            code.add_product(zero_if_finite, lanes(0), own),
+        )
+    return code.fadd(state[1], state[3])
+
+
+def _tiles(code: Program, count: int) -> Iterator[tuple[Value, int]]:
+    """The starts and sizes of about equal parts of `count`, of at most TOGETHER."""
+    size = math.ceil(count / math.ceil(count / TOGETHER))
+    rest = count % size
+    for start in code.range(count - rest, size):
+        yield start, size
+    if rest:
+        yield whole(count - rest), rest
+
+
+def _add_terms(sums: list[Value], factors: Array, values: Array) -> None:
+    """sums[row] += factors[row] · values"""
+    term = values.load()
+    sums[:] = [
+        values.code.add_product(total, factors[row].repeated(), term) for row, total in enumerate(sums)
+    ]
+
+
+def _rectified(code: Program, values: Value) -> Value:
+    """NaN stays NaN."""
+    return code.select(code.fcmp_ordered(">", lanes(0), values), lanes(0), values)
+
+
+def _place(stored: Array) -> Value:
+    return stored.code.zext(stored.load(_PLACE), whole(0).type)

@@ -7,57 +7,64 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from fedworth.kernels.mixing import TOGETHER, outputs
-from fedworth.kernels.simd import WIDTH
+from fedworth.kernels.mixing import TOGETHER, perceptrons, scratch_shapes
+from fedworth.kernels.program import WIDTH
 
 Layer = tuple[Tensor, Tensor | None]  # stacked weights and biases
-_ROWS_PER_THREAD = 256
+_MOST_ROWS = 256  # in one call of the kernel
+_PROJECTED_NUMBERS = 2**19
+_OUTPUT_NUMBERS = 2**21  # that the threads make before the metric takes its turn
 
 
 def fused_outputs(
-    features: Tensor, first: Layer, mixing: Tensor, later: Sequence[Layer], only_guesses: bool
+    features: Sequence[Tensor],
+    first: Layer,
+    mixing: Tensor | None,
+    later: Sequence[Layer],
+    only_guesses: bool,
 ) -> Iterator[tuple[slice, Tensor]]:
-    """[models, outputs, rows] for each run of rows. The tensor is used again for the next.
+    """[models, outputs, rows] for each run of the rows of all `features`. The tensor is used again for a later one.
 
+    Without `mixing`, `first` holds the models' own first layers, and not a basis.
     With `only_guesses`, the one output is the best class, and far less goes through memory.
     """
-    units, models, threads = first[0].shape[1], len(mixing), torch.get_num_threads()
-    basis = _in_fours(_with_bias(first).transpose(0, 1).flatten(0, 1)).numpy()
-    mixing_ = pad(mixing, (0, 0, 0, -models % TOGETHER)).contiguous().numpy()
-    layers = tuple(_in_fours(_with_bias(layer)).numpy() for layer in later)
-    widest = max(layer.shape[1] for layer in layers) + 1
-    heights = features.shape[1] + 1, len(basis), TOGETHER * (units + 1), widest, widest
-    # Made by torch, which aligns them to cache lines. The rows that are never written meet the biases.
-    scratches = [tuple(torch.ones(height, WIDTH).numpy() for height in heights) for _ in range(threads)]
-    width = later[-1][0].shape[1]
-    classes, width, each = (width, 1, 16 * _ROWS_PER_THREAD) if only_guesses else (0, width, _ROWS_PER_THREAD)
-    step = min(threads * each, len(features))
-    buffer = torch.empty(models, width, step)
+    (rank, units, inputs), models, threads = first[0].shape, len(later[0][0]), torch.get_num_threads()
+    widths = (inputs, units, *(weights.shape[1] for weights, _ in later))
+    kernel = perceptrons(widths)
+    padded = torch.empty(0, rank) if mixing is None else pad(mixing, (0, 0, 0, -models % TOGETHER))
+    given = {"mixing": padded.contiguous()}
+    for depth, (weights, biases) in enumerate([first, *later]):
+        given[f"weights {depth}"] = weights.contiguous()
+        given[f"biases {depth}"] = torch.zeros(weights.shape[:2]) if biases is None else biases.contiguous()
 
-    def work(thread: int, rows: Tensor) -> None:
-        for at in range(thread * WIDTH, len(rows), threads * WIDTH):
-            block = rows[at : at + WIDTH].numpy()
-            outputs(
-                block,
-                basis,
-                mixing_,
-                layers,
-                scratches[thread],
-                classes,
-                buffer[:, :, at : at + len(block)].numpy(),
-            )
+    room = max(1, min(_MOST_ROWS, _PROJECTED_NUMBERS // (rank * units)) // WIDTH)
+    sizes: dict[int | str, int] = {"room": room, "rank": rank}
+    scratches = [
+        {
+            name: torch.empty([sizes.get(n, n) for n in shape])
+            for name, shape in scratch_shapes(widths).items()
+        }
+        for _ in range(threads)
+    ]
+    runs = [run for batch in features for run in batch.split(room * WIDTH)]
+    out_shape = torch.Size([models, 1 if only_guesses else widths[-1], room, WIDTH])
+    at_once = min(len(runs), threads * max(1, _OUTPUT_NUMBERS // (threads * out_shape.numel())))
+    outs = torch.empty(at_once, *out_shape)
 
+    def work(thread: int, jobs: list[tuple[Tensor, Tensor]]) -> None:
+        for run, out in jobs[thread::threads]:
+            kernel(given | scratches[thread] | {"features": _in_blocks(run), "out": out})
+
+    rows = slice(0, 0)
     with ThreadPoolExecutor(threads) as pool:
-        for start in range(0, len(features), step):
-            rows = features[start : start + step]
-            list(pool.map(work, range(threads), [rows] * threads))
-            yield slice(start, start + len(rows)), buffer[:, :, : len(rows)]
+        for start in range(0, len(runs), at_once):
+            jobs = list(zip(runs[start:], outs, strict=False))
+            list(pool.map(work, range(threads), [jobs] * threads))
+            for run, out in jobs:
+                rows = slice(rows.stop, rows.stop + len(run))
+                yield rows, out.flatten(2)[:, :, : len(run)]
 
 
-def _with_bias(layer: Layer) -> Tensor:
-    weights, biases = layer
-    return pad(weights, (0, 1)) if biases is None else torch.cat([weights, biases[:, :, None]], dim=2)
-
-
-def _in_fours(weights: Tensor) -> Tensor:
-    return pad(weights, (0, 0, 0, -weights.shape[-2] % 4)).contiguous()
+def _in_blocks(rows: Tensor) -> Tensor:
+    lacking = -len(rows) % WIDTH
+    return (pad(rows, (0, 0, 0, lacking)) if lacking else rows).contiguous().unflatten(0, (-1, WIDTH))

@@ -4,8 +4,9 @@ A first layer's output is linear in its weights. So it is computed for a few bas
 mixed for each model, in blocks that stay in the processor's cache. Later layers are exact.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import cached_property
 from weakref import WeakKeyDictionary
 
 import torch
@@ -14,6 +15,7 @@ from torch import Tensor
 from fedworth.run.states import State
 from fedworth.scoring.base import OutputScorer
 from fedworth.scoring.blocks import Block
+from fedworth.scoring.ensemble import Ensemble, States
 from fedworth.scoring.layout import Targets
 from fedworth.scoring.metrics import MetricSpec
 from fedworth.scoring.model import agree
@@ -27,11 +29,13 @@ from fedworth.updates import ModelBatch, UpdateMatrix
 TOLERANCE = 2e-3
 # A job of fewer multiplications than this is quick anyway, so it is done to float32's precision.
 SMALL_JOB = 5e10
-COMPILED_JOB = 2e11  # from here on, the compiled kernel repays the time it takes to load
+COMPILED_JOB = 1e9  # from here on, the kernel repays the time it takes to compile
 Outputs = tuple[
     slice, Tensor, bool
 ]  # rows, [models, outputs, rows], and whether those are only the best class
 _ROUNDING = 1e-6
+_MOST_UNMIXED = 64  # more whole first layers are a large product, which torch does better
+_SIDE_BY_SIDE_NUMBERS = 2**24
 _SKETCH_WIDTH = 2048
 _CACHED_NUMBERS = {"cpu": 2**19, "cuda": 2**27}
 
@@ -53,7 +57,7 @@ def perceptron_scorer(network: Network, survey: Survey, metric: MetricSpec) -> "
     # Tracing cannot see arithmetic done outside torch.
     scorer = PerceptronScorer(network, survey, metric, perceptron)
     expected = torch.cat([each.reshape(2, each.shape[1], -1).mT for each in survey.outputs], dim=2)
-    found = torch.cat([outputs for _, outputs, _ in scorer.outputs(ends)], dim=2)
+    found = torch.cat([outputs.clone() for _, outputs, _ in scorer.outputs(ends)], dim=2)
     return scorer if all(map(agree, found, expected)) else None
 
 
@@ -65,12 +69,16 @@ class PerceptronScorer(OutputScorer):
         super().__init__(network, survey, metric)
         self.network = network
         self._first, self._rest = perceptron.first, perceptron.rest
-        self._features = torch.cat(perceptron.features)
+        self._by_batch = perceptron.features
         self._units, self._inputs = map(int, network.tensors[self._first.weight].shape)
         self._relu_layers = perceptron.relu_layers() or []
         self._labels = torch.cat([batch.labels for batch in self.test.batches])
         self._later_keys = perceptron.tensors(start=1)
         self._coordinates: WeakKeyDictionary[UpdateMatrix, Tensor] = WeakKeyDictionary()
+
+    @cached_property
+    def _features(self) -> Tensor:
+        return torch.cat(self._by_batch)
 
     def numbers_per_model(self, models: ModelBatch) -> int:
         return sum(self.network.tensors[key].numel() for key in [*self._first.tensors, *self._later_keys])
@@ -89,29 +97,55 @@ class PerceptronScorer(OutputScorer):
         return torch.cat(list(map(super().scores, parts)))[changed.argsort(stable=True).argsort()]
 
     def blocks(self, models: ModelBatch) -> Iterator[Block]:
-        for rows, outputs, are_guesses in self.outputs(models):
+        for rows, outputs, are_guesses in self.outputs(models, self.metric.needs_only_guesses):
             targets = self.task.of_rows(rows)
             if self.metric.whole_rows:
                 outputs, targets = outputs.mT, Targets(self._labels[rows], targets.rows, rows.start)
             yield Block(slice(None), outputs, targets, are_guesses)
 
-    def outputs(self, models: ModelBatch) -> Iterator[Outputs]:
+    def outputs(self, models: ModelBatch, only_guesses: bool = False) -> Iterator[Outputs]:
+        """With `only_guesses`, it may give the best class alone. Later outputs may overwrite earlier ones."""
         later = self._tensors(models, self._later_keys)
         factors = self._factorise(models) if models.is_plain(self._first.tensors) else None
         if factors is None:
-            yield from self._in_torch(len(models), self._tensors(models, self._first.tensors), None, later)
-            return
-        mixing, basis = factors
-        first = self._tensors(ModelBatch(models.matrix, basis), self._first.tensors, origin=basis[:, 0])
-        fusable = (
-            len(self._relu_layers) > 1 and self._features.is_cpu and self._features.dtype == torch.float32
-        )
-        if fusable and self._job(models) > COMPILED_JOB:
-            yield from self._fused(first, mixing, later)
+            mixing, first = None, self._tensors(models, self._first.tensors)
+        else:
+            mixing, basis = factors
+            first = self._tensors(ModelBatch(models.matrix, basis), self._first.tensors, origin=basis[:, 0])
+        if self._is_for_kernel(len(models)) and (factors or len(models) <= _MOST_UNMIXED):
+            yield from self._fused(self._by_batch, first, mixing, later, only_guesses)
         else:
             yield from self._in_torch(len(models), first, mixing, later)
 
-    def _fused(self, first: State, mixing: Tensor, later: State) -> Iterator[Outputs]:
+    def ensemble(self, models: States) -> Callable[[Tensor], Tensor]:
+        if not self._is_for_kernel(len(models)):
+            return super().ensemble(models)
+        ensemble = Ensemble(self.model, self.metric, models, self._side_by_side)
+        return lambda weights: self._in_groups(
+            len(weights), len(weights), lambda part: ensemble.blocks(weights[part])
+        )
+
+    def _side_by_side(self, states: States, numbers: list[int]) -> Iterator[tuple[slice, int, Tensor]]:
+        """An ensemble's `Runner`."""
+        own, batches = self.network.tensors, [self._by_batch[number] for number in numbers]
+        keys = {*self._first.tensors, *self._later_keys}
+        size = min(_MOST_UNMIXED, max(1, _SIDE_BY_SIDE_NUMBERS // sum(own[key].numel() for key in keys)))
+        for start in range(0, len(states), size):
+            loaded = [state() for state in states[start : start + size]]
+            stacks = {key: torch.stack([each.get(key, own[key]).detach() for each in loaded]) for key in keys}
+            runs = [outputs.clone() for _, outputs, _ in self._fused(batches, stacks, None, stacks, False)]
+            for number, outputs in zip(
+                numbers, torch.cat(runs, 2).split([*map(len, batches)], 2), strict=True
+            ):
+                yield slice(start, start + size), number, outputs.mT
+
+    def _is_for_kernel(self, count: int) -> bool:
+        fits = len(self._relu_layers) > 1 and self._by_batch[0].is_cpu and self.task.dtype == torch.float32
+        return fits and self._job(count) > COMPILED_JOB
+
+    def _fused(
+        self, features: list[Tensor], first: State, mixing: Tensor | None, later: State, only_guesses: bool
+    ) -> Iterator[Outputs]:
         from fedworth.scoring.perceptron.fused import fused_outputs
 
         layers = [(later[layer.weight], later.get(layer.bias or "")) for layer in self._relu_layers[1:]]
@@ -119,8 +153,8 @@ class PerceptronScorer(OutputScorer):
             (first[self._first.weight], first.get(self._first.bias or "")),
             self._rest[2 * len(layers) :],
         )
-        only_guesses = self.metric.needs_only_guesses and not last_steps and self.task.layout.exclusive
-        for rows, values in fused_outputs(self._features, basis, mixing, layers, only_guesses):
+        only_guesses &= not last_steps and self.task.layout.exclusive and self.task.layout.channels > 1
+        for rows, values in fused_outputs(features, basis, mixing, layers, only_guesses):
             yield rows, apply_stacked(last_steps, values, later), only_guesses
 
     def _in_torch(self, count: int, first: State, mixing: Tensor | None, later: State) -> Iterator[Outputs]:
@@ -138,8 +172,8 @@ class PerceptronScorer(OutputScorer):
                 blocks.append(apply_stacked(self._rest, hidden.view(len(hidden), self._units, -1), tensors))
             yield rows, torch.cat(blocks), False
 
-    def _job(self, models: ModelBatch) -> int:
-        return len(models) * self.test.rows * self._units * self._inputs
+    def _job(self, count: int) -> int:
+        return count * self.test.rows * self._units * self._inputs
 
     def _factorise(self, models: ModelBatch) -> tuple[Tensor, Tensor] | None:
         """`mixing @ basis` in place of the coefficients, if that is quicker."""
@@ -150,19 +184,20 @@ class PerceptronScorer(OutputScorer):
         factors = factorise(
             models.coefficients[:, 1:],
             self._coordinates_of(models.matrix)[1:-1],
-            TOLERANCE if self._job(models) > SMALL_JOB else _ROUNDING,
+            TOLERANCE if self._job(len(models)) > SMALL_JOB else _ROUNDING,
             most,
         )
         if factors is None:
             return None
         mixing, basis = factors
         mixing = torch.cat([models.coefficients[:, :1], mixing], dim=1)
-        return mixing.to(self._features), torch.block_diag(basis.new_ones(1, 1), basis)
+        return mixing.to(self._by_batch[0]), torch.block_diag(basis.new_ones(1, 1), basis)
 
     def _coordinates_of(self, matrix: UpdateMatrix) -> Tensor:
         """The matrix's first layers, with each weight scaled by the size of the input that it meets."""
         if matrix not in self._coordinates:
-            sizes = (self._features.norm(dim=0).cpu() / self.test.rows**0.5, torch.ones(()))
+            squares = torch.stack([batch.square().sum(0) for batch in self._by_batch]).sum(0)
+            sizes = (squares.cpu() / self.test.rows).sqrt(), torch.ones(())
             scales = {
                 key: size
                 for key, size in zip(self._first.tensors, sizes, strict=False)

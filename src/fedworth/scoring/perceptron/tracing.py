@@ -114,9 +114,11 @@ def trace_perceptron(
             outputs = forward(batch)
         if not tracer.understood or tracer.features is None or outputs is not tracer.current:
             return None
-        features.append(tracer.features)
+        inputs = next(iter(batch)).reshape(rows, -1)
+        raw &= tracer.only_reshaped and tracer.features.equal(inputs)
+        # The module was given a copy, which need not be kept.
+        features.append(inputs if raw and inputs.dtype == tracer.features.dtype else tracer.features)
         chains.append(tracer.steps)
-        raw &= tracer.only_reshaped and tracer.features.equal(next(iter(batch)).reshape(rows, -1))
     first, *rest = chains[0]
     if not isinstance(first, Linear) or any(chain != chains[0] for chain in chains):
         return None
