@@ -1,10 +1,13 @@
+import numpy as np
 import pytest
 import torch
+from scipy.optimize import isotonic_regression
 from torch import nn
 
 import fedworth
 from fedworth import FedworthError, Policy
 from fedworth.audit import warning_signs
+from fedworth.audit.matching import rising_fit
 from fedworth.simulation import Training, federate
 from fedworth.updates import History, TensorRoles, matrix
 from tests import federations
@@ -381,3 +384,13 @@ def test_a_member_that_dominates_the_federation_has_not_borrowed_from_it(tmp_pat
         rounds.append((models, weights, state := federations.mean(models, weights)))
     path = recorded(tmp_path, federations.Trained(trained.model, trained.initial, rounds), solos)
     assert found(audited(path)) == [("z", "weight-outlier", False)]
+
+
+@pytest.mark.parametrize("noise", [0, 0.1, 10])
+def test_the_rising_fit_is_scipys_isotonic_regression_unless_that_is_too_far_off(noise):
+    values = np.tile(np.linspace(0, 1, 100), 3) + noise * np.random.default_rng(0).normal(size=300)
+    groups = np.repeat(np.arange(3), 100)
+    expected = np.concatenate([isotonic_regression(part).x for part in np.split(values, 3)])
+    distance = np.square(values - expected).sum()
+    assert rising_fit(values, groups, 1.001 * distance + 1e-12) == pytest.approx(expected)
+    assert rising_fit(values, groups, 0.999 * distance) is None

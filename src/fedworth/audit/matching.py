@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from fedworth.audit.sample import Vectors
 
@@ -58,8 +59,9 @@ def _along(pairs: Sequence[tuple[Vectors, Vectors]], free: float = 1) -> Match:
     for rows, directions in pairs:
         terms = rows[:, None] * directions
         part += float(np.square(terms.sum(2)).sum())
-        chance += float(np.square(terms).sum())
-        spread += float(np.square(terms @ terms.swapaxes(1, 2)).sum())
+        products = terms @ terms.swapaxes(1, 2)
+        chance += float(products.trace(axis1=1, axis2=2).sum())
+        spread += float(np.square(products).sum())
     chance, spread = chance / free, spread / free**2
     count = sum(len(directions) for _, directions in pairs)
     if not 1e-100 < chance < 1 - 1e-9:
@@ -71,8 +73,31 @@ def _along(pairs: Sequence[tuple[Vectors, Vectors]], free: float = 1) -> Match:
     return Match((part - chance) / (1 - chance), (math.cbrt(ratio) - 1 + variance) / variance**0.5, count)
 
 
+def rising_fit(values: Vectors, groups: NDArray[np.integer], limit: float) -> Vectors | None:
+    """The nearest numbers to `values` that never fall within a run of equal `groups`: isotonic regression.
+
+    None once it shows that their squared distance is `limit` or more, which for most takes a step or two.
+    """
+    means, counts, distance = values, np.ones(len(values), np.intp), 0.0
+    while distance < limit:
+        if not (falls := (means[1:] < means[:-1]) & (groups[1:] == groups[:-1])).any():
+            return np.repeat(means, counts)
+        pools = np.append(0, np.cumsum(~falls))
+        sizes = np.bincount(pools, counts)
+        pooled = np.bincount(pools, counts * means) / sizes
+        distance += float(counts @ np.square(means - pooled[pools]))
+        means, counts, groups = pooled, sizes.astype(np.intp), groups[np.append(True, ~falls)]
+    return None
+
+
+def lengths(vectors: Vectors) -> Vectors:
+    """Several times quicker than `np.linalg.norm`."""
+    found: Vectors = np.sqrt(np.einsum("...i,...i", vectors, vectors))
+    return found
+
+
 def unit(vectors: Vectors) -> Vectors:
-    scaled: Vectors = vectors / np.linalg.norm(vectors, axis=-1, keepdims=True).clip(1e-300)
+    scaled: Vectors = vectors / lengths(vectors).clip(1e-300)[..., None]
     return scaled
 
 

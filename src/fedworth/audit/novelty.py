@@ -6,9 +6,17 @@ from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy.optimize import isotonic_regression
 
-from fedworth.audit.matching import Match, basis, explained, match, match_by_layer, without
+from fedworth.audit.matching import (
+    Match,
+    basis,
+    explained,
+    lengths,
+    match,
+    match_by_layer,
+    rising_fit,
+    without,
+)
 from fedworth.audit.sample import Sample, Vectors
 
 _STEPS, _OWN, _OTHERS = 32, 16, 32  # the latest global steps, own updates and others' updates
@@ -50,8 +58,8 @@ def novelty(sample: Sample, client: int, round_: int) -> Novelty:
     known = basis(np.concatenate([plain, steps, own, _layers_apart(steps[::-1][:apart], sample.layers)]))
     new, echoed = without(update, known), explained(update, steps)
     if sample.is_roomy and len(steps) and sample.width > _FEWEST_TO_RESHAPE * len(sample.layers):
-        rest = update - _reshaped(steps[-1], update, sample.layers)
-        if 2 * rest @ rest < new @ new:
+        rest = _beyond_reshaping(steps[-1], update, sample.layers, float(new @ new) / 2)
+        if rest is not None:
             new, echoed = without(rest, known), 1 - float(rest @ rest / (update @ update))
 
     others = sample[list(islice(_latest_of_others(sample, client, round_), min(_OTHERS, room + 1)))]
@@ -72,8 +80,8 @@ def novelty(sample: Sample, client: int, round_: int) -> Novelty:
 
 def _in_roundings(parts: Vectors, updates: Vectors, model: Vectors) -> Vectors:
     """The length of a part of each update, over what rounding leaves in that update."""
-    rounding = _ROUNDING * (np.linalg.norm(model) + np.linalg.norm(updates, axis=-1))
-    sizes: Vectors = np.linalg.norm(parts, axis=-1) / np.maximum(rounding, 1e-300)
+    rounding = _ROUNDING * (lengths(model) + lengths(updates))
+    sizes: Vectors = lengths(parts) / np.maximum(rounding, 1e-300)
     return sizes
 
 
@@ -96,13 +104,21 @@ def _match_within(new: Vectors, layers: list[tuple[int, int]]) -> Match:
     return match_by_layer(centred * odd, (centred * (1 - odd))[None], layers)
 
 
-def _reshaped(step: Vectors, update: Vectors, layers: list[tuple[int, int]]) -> Vectors:
-    """The nearest that clipping, rounding or thinning out each layer of `step` comes to `update`."""
-    fitted = np.empty_like(update)
-    for layer in _places(layers):
-        order = layer[step[layer].argsort()]
-        fitted[order] = isotonic_regression(update[order]).x
-    return fitted
+def _beyond_reshaping(
+    step: Vectors, update: Vectors, layers: list[tuple[int, int]], limit: float
+) -> Vectors | None:
+    """What is left of `update` after the best clipping, rounding or thinning out of each layer of `step`.
+
+    None unless its squared length is below `limit`.
+    """
+    places = _places(layers)
+    order = np.concatenate([layer[step[layer].argsort()] for layer in places])
+    fitted = rising_fit(update[order], np.repeat(np.arange(len(places)), [*map(len, places)]), limit)
+    if fitted is None:
+        return None
+    rest = update.copy()
+    rest[order] -= fitted
+    return rest
 
 
 def _latest_of_others(sample: Sample, client: int, round_: int) -> Iterator[int]:
