@@ -1,5 +1,7 @@
 import copy
 import itertools
+import subprocess
+import sys
 from functools import partial
 from unittest.mock import Mock
 
@@ -16,6 +18,8 @@ from fedworth.scoring.module.output_layer import output_layer
 from fedworth.scoring.perceptron import fused
 from fedworth.scoring.perceptron import scorer as perceptron
 from fedworth.scoring.perceptron.low_rank import factorise
+from fedworth.scoring.setup import ScoringInputs
+from fedworth.valuation import make_game
 from tests import federations
 from tests.federations import CLASSES, FEATURES, TEST, shapley_by_permutations
 from tests.test_games import plain_or, two_classes_each
@@ -113,7 +117,7 @@ def test_the_compiled_kernel_gives_the_same_values(tmp_path, monkeypatch, widths
         part for depth, size in enumerate(sizes) for part in (nn.Linear(*size, bias=depth != 2), nn.ReLU())
     ]
     monkeypatch.setattr(perceptron, "COMPILED_JOB", 0)
-    monkeypatch.setattr(fused, "outputs", kernel := Mock(wraps=fused.outputs))
+    monkeypatch.setattr(fused, "perceptrons", kernel := Mock(wraps=fused.perceptrons))
     model, test = nn.Sequential(*parts[:-1], *last), federations.blobs(1100, 7)
     tuned, general = both_ways(tmp_path, monkeypatch, model, test, "or", metric)
     assert kernel.called
@@ -166,8 +170,67 @@ def test_the_output_layer_is_the_last_matrix_used(case):
 def test_the_compiled_kernel_breaks_ties_as_argmax_does_and_reports_overflow():
     first = torch.ones(1, 1, 1), None
     later = torch.tensor([[0.0, 1, 1], [1, 1, 1], [0, 0, 3e38]])[:, :, None], None
-    ((_, guesses),) = fused.fused_outputs(torch.tensor([[2.0]]), first, torch.ones(3, 1), [later], True)
+    ((_, guesses),) = fused.fused_outputs([torch.tensor([[2.0]])], first, torch.ones(3, 1), [later], True)
     assert guesses.flatten().nan_to_num(-1).tolist() == [1, 0, -1]
+
+
+@pytest.mark.parametrize("threads", [1, 3])
+@pytest.mark.parametrize("mixed", [True, False])
+@pytest.mark.parametrize("widths", [(9, 13, 1), (40, 6, 25, 7)])
+def test_the_compiled_kernel_gives_the_outputs_of_torch(monkeypatch, widths, mixed, threads):
+    torch.manual_seed(0)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
+    monkeypatch.setattr(fused, "_OUTPUT_NUMBERS", 1)
+    features = torch.randn(700, widths[0]) * (torch.rand(700, widths[0]) < 0.05)
+    features[:64] = 0
+    first, *later = ((torch.randn(8, b, a), torch.randn(8, b)) for a, b in itertools.pairwise(widths))
+    first, mixing = ((first[0][:3], first[1][:3]), torch.randn(8, 3)) if mixed else (first, None)
+    expected = first[0] @ features.T + first[1][..., None]
+    expected = torch.einsum("mk,kur->mur", mixing, expected) if mixed else expected
+    for weights, biases in later:
+        expected = weights @ expected.relu() + biases[..., None]
+    found = torch.full_like(expected, torch.nan)
+    for rows, outputs in fused.fused_outputs(features.split([601, 2, 97]), first, mixing, later, False):
+        found[..., rows] = outputs
+    torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-4)
+
+
+def test_in_the_compiled_kernel_a_broken_model_leaves_the_others_alone():
+    first, later = torch.tensor([1, torch.nan, 2]).view(3, 1, 1), torch.ones(3, 1, 1)
+    ((_, outputs),) = fused.fused_outputs([torch.ones(1, 1)], (first, None), None, [(later, None)], False)
+    assert outputs.flatten().nan_to_num(-1).tolist() == [1, -1, 2]
+
+
+@pytest.mark.parametrize("biases", [torch.ones(1, 3), torch.ones(2, 2), torch.ones(1, 2).double()])
+def test_the_compiled_kernel_refuses_tensors_that_it_would_overrun(biases):
+    first, later = (torch.ones(1, 2, 4), biases), (torch.ones(1, 3, 2), None)
+    with pytest.raises(ValueError, match="biases 0 must be"):
+        list(fused.fused_outputs([torch.ones(5, 4)], first, None, [later], False))
+
+
+def test_valuing_a_perceptron_imports_neither_numba_nor_scipys_optimisers():
+    program = "import sys, fedworth.valuation, fedworth.scoring.perceptron.fused; print(*sys.modules)"
+    modules = subprocess.run(
+        [sys.executable, "-c", program], capture_output=True, text=True, check=True
+    ).stdout
+    assert {"llvmlite", "numba", "scipy.optimize"} & set(modules.split()) == {"llvmlite"}
+
+
+@pytest.mark.parametrize("metric", ["accuracy", "log-loss", "auroc"])
+def test_solo_models_go_through_the_compiled_kernel_side_by_side(tmp_path, monkeypatch, metric):
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(FEATURES, 9), nn.ReLU(), nn.Linear(9, CLASSES))
+    model[0].bias.requires_grad_(False)
+    run, test = federations.train(model, "abc").record(tmp_path / "run"), federations.blobs(1100, 7)
+    trained = {key: tensor for key, tensor in model.state_dict().items() if key != "0.bias"}
+    states = [{key: tensor + torch.randn_like(tensor) for key, tensor in trained.items()} for _ in range(5)]
+    loaders, weights = [partial(dict, state) for state in states], torch.randn(6, 5).softmax(1)
+    scorer = make_game(fedworth.Run(run), ScoringInputs(model, test, metric=metric, device="cpu")).scorer
+    expected = scorer.ensemble(loaders)(weights)
+    monkeypatch.setattr(perceptron, "COMPILED_JOB", 0)
+    monkeypatch.setattr(perceptron, "_MOST_UNMIXED", 3)
+    monkeypatch.setattr(scorer.model, "load", Mock(side_effect=AssertionError))
+    torch.testing.assert_close(scorer.ensemble(loaders)(weights), expected, atol=1e-5, rtol=1e-5)
 
 
 @pytest.mark.parametrize("name", LOOKALIKES)

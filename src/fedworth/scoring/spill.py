@@ -19,7 +19,7 @@ class Spill:
         self._room, self._written = room, 0
 
     def keep(self, tensor: Tensor) -> Callable[[], Tensor]:
-        """A function that gives `tensor` back. OSError if the file would take half of the disk's free space."""
+        """A function that gives `tensor` back. OSError if the file would take half of the free space."""
         if tensor.numel() <= self._room:
             self._room -= tensor.numel()
             return lambda: tensor

@@ -23,7 +23,7 @@ def fused_outputs(
     later: Sequence[Layer],
     only_guesses: bool,
 ) -> Iterator[tuple[slice, Tensor]]:
-    """[models, outputs, rows] for each run of the rows of all `features`. The tensor is used again for a later one.
+    """[models, outputs, rows] for each run of rows in `features`. A later one may overwrite it.
 
     Without `mixing`, `first` holds the models' own first layers, and not a basis.
     With `only_guesses`, the one output is the best class, and far less goes through memory.
