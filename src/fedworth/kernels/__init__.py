@@ -1,1 +1,1 @@
-"""Perceptrons compiled with Numba. Importing this takes a moment, so it is done only when it pays."""
+"""Compiled loops. Importing one takes a moment, so it is done only when it pays."""

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator, Mapping
 from functools import lru_cache
+from typing import TypeVar
 
 from llvmlite import ir
 from torch import Tensor
@@ -11,15 +12,16 @@ from fedworth.kernels.program import WIDTH, Array, Program, Shape, Value, lanes,
 
 TOGETHER = 6  # sums that are kept in the registers
 _PLACE = ir.IntType(32)
+Size = TypeVar("Size", int, str)
 
 
-def scratch_shapes(widths: tuple[int, ...]) -> dict[str, Shape]:
-    """Of the tensors that each thread needs for itself."""
+def scratch_shapes(widths: tuple[int, ...], room: Size, rank: Size) -> dict[str, tuple[int | Size, ...]]:
+    """Of the tensors that each thread needs for itself, with `room` for so many blocks."""
     inputs, units, *later = widths
     return {
-        "used": ("room", inputs, WIDTH),  # for each block, the inputs that are not 0 in all of its rows
-        "places": ("room", inputs + 1),  # which those are, and last how many
-        "projected": ("room", units, "rank", WIDTH),
+        "used": (room, inputs, WIDTH),  # for each block, the inputs that are not 0 in all of its rows
+        "places": (room, inputs + 1),  # which those are, and last how many
+        "projected": (room, units, rank, WIDTH),
         "hidden": (TOGETHER, units, WIDTH),
         "spare": (2, max(later), WIDTH),
     }
@@ -40,7 +42,7 @@ def perceptrons(widths: tuple[int, ...]) -> Callable[[Mapping[str, Tensor]], Non
     for depth in range(len(widths) - 1):
         shapes[f"weights {depth}"] = ("models" if depth else "rank", widths[depth + 1], widths[depth])
         shapes[f"biases {depth}"] = shapes[f"weights {depth}"][:2]
-    code = Program(shapes | scratch_shapes(widths))
+    code = Program(shapes | scratch_shapes(widths, "room", "rank"))
     for block in code.range(code.sizes["blocks"]):
         _gather_used(code, block, widths[0])
     _project(code, *widths[:2])

@@ -6,16 +6,15 @@ Left to itself the compiler sums into memory, which is several times slower.
 from collections.abc import Callable
 from typing import Any
 
-from llvmlite import binding, ir
+from llvmlite import ir
 from numba import extending, types
 from numba.core import cgutils
 from numba.cpython.unsafe import numbers
 from numba.extending import models, register_model
 
 from fedworth.jit import compiler
+from fedworth.kernels.program import WIDTH as WIDTH
 
-# Four rows of lanes must fit in the registers with room to spare.
-WIDTH = 64 if binding.get_host_cpu_features().get("avx512f") else 16
 _VECTOR = ir.VectorType(ir.FloatType(), WIDTH)
 compiled = compiler(nogil=True, error_model="numpy")
 # Callers leave out the first argument, which Numba's own annotation does not say.
@@ -82,18 +81,3 @@ def nonzero_bits(_: Any, lanes: Any) -> Any:
         return builder.zext(builder.bitcast(flags, ir.IntType(WIDTH)), ir.IntType(64))
 
     return types.uint64(_LANES), emit
-
-
-@intrinsic
-def repeated(_: Any, number: Any) -> Any:
-    return _LANES(types.float32), lambda context, builder, _, arguments: _repeated(builder, arguments[0])
-
-
-@intrinsic
-def where_above(_: Any, left: Any, right: Any, chosen: Any, otherwise: Any) -> Any:
-    """`chosen` in the lanes where left > right, which NaN never is."""
-
-    def emit(context: Any, builder: Any, _: Any, arguments: Any) -> Any:
-        return builder.select(builder.fcmp_ordered(">", *arguments[:2]), *arguments[2:])
-
-    return _LANES(_LANES, _LANES, _LANES, _LANES), emit

@@ -38,14 +38,8 @@ def fused_outputs(
         given[f"biases {depth}"] = torch.zeros(weights.shape[:2]) if biases is None else biases.contiguous()
 
     room = max(1, min(_MOST_ROWS, _PROJECTED_NUMBERS // (rank * units)) // WIDTH)
-    sizes: dict[int | str, int] = {"room": room, "rank": rank}
-    scratches = [
-        {
-            name: torch.empty([sizes.get(n, n) for n in shape])
-            for name, shape in scratch_shapes(widths).items()
-        }
-        for _ in range(threads)
-    ]
+    shapes = scratch_shapes(widths, room, rank)
+    scratches = [{name: torch.empty(shape) for name, shape in shapes.items()} for _ in range(threads)]
     runs = [run for batch in features for run in batch.split(room * WIDTH)]
     out_shape = torch.Size([models, 1 if only_guesses else widths[-1], room, WIDTH])
     at_once = min(len(runs), threads * max(1, _OUTPUT_NUMBERS // (threads * out_shape.numel())))
@@ -67,4 +61,4 @@ def fused_outputs(
 
 def _in_blocks(rows: Tensor) -> Tensor:
     lacking = -len(rows) % WIDTH
-    return (pad(rows, (0, 0, 0, lacking)) if lacking else rows).contiguous().unflatten(0, (-1, WIDTH))
+    return (pad(rows, (0, 0, 0, lacking)) if lacking else rows).contiguous().view(-1, WIDTH, rows.shape[1])
