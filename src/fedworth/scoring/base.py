@@ -17,6 +17,8 @@ from fedworth.scoring.constants import constant_outputs
 from fedworth.scoring.ensemble import Ensemble
 from fedworth.scoring.metrics import MetricSpec
 from fedworth.scoring.model import Model
+from fedworth.scoring.sampling.picked import RowRunner
+from fedworth.scoring.sampling.sampler import RowSampler
 from fedworth.scoring.survey import Survey
 from fedworth.updates import ModelBatch
 
@@ -70,8 +72,8 @@ class OutputScorer:
         yield from (tensor for batch in self.test.batches for tensor in (*batch.inputs, batch.labels))
 
     def numbers_per_model(self, models: ModelBatch) -> int:
-        """The memory that `blocks` takes for each model."""
-        return models.matrix.parameters
+        """The memory that `blocks` takes for each model. `each` bounds that of the weights by itself."""
+        return 0
 
     def scores(self, models: ModelBatch) -> Tensor:
         """[models, 1 + folds + classes] on the CPU; higher is better. Non-finite outputs score NaN."""
@@ -80,7 +82,7 @@ class OutputScorer:
 
     def blocks(self, models: ModelBatch) -> Iterator[Block]:
         """Every model's outputs on every item, in blocks of any size and order."""
-        for index, state in enumerate(models.each()):
+        for index, state in enumerate(models.each(self.task.device)):
             self.model.load(state)
             with self.model.fixed_randomness():
                 outputs = (self._outputs(number)[None] for number in range(len(self.test.batches)))
@@ -113,6 +115,14 @@ class OutputScorer:
         return lambda weights: self._in_groups(
             len(weights), len(weights), lambda part: ensemble.blocks(weights[part])
         )
+
+    def sampler(self, references: Iterable[ModelBatch], count: int) -> RowSampler | None:
+        """Estimates scores from a few rows, where that is sound. It runs `count` references in full."""
+        if not self.spec.built_in:
+            return None
+        runner = RowRunner(self.model, self.task)
+        sampler = RowSampler(runner, self.metric, self.survey, self.scores, references, count)
+        return sampler if sampler.is_sound() else None
 
     def _outputs(self, number: int) -> Tensor:
         return self.task.layout.aligned(self.model(self.test.batches[number])).to(self.task.dtype)
