@@ -19,6 +19,7 @@ from fedworth.scoring.metrics import Metric
 from fedworth.scoring.metrics.classification import Accuracy, LogLoss
 from fedworth.scoring.model import Model
 from fedworth.scoring.spill import Spill
+from fedworth.updates.matrix import uninitialised
 
 KEPT_NUMBERS = 2**27  # in memory
 _COMPARED_NUMBERS = 2**22
@@ -120,9 +121,10 @@ class Ensemble:
 
     def _new_stack(self, like: Tensor) -> Tensor:
         """Metrics are quickest with the items innermost. But a vocabulary is cut down before it is turned."""
+        new = partial(uninitialised, len(self._states), dtype=like.dtype, device=like.device)
         if self._metric.needs_only_guesses and _has_classes_innermost(like, 1):
-            return like.new_empty(len(self._states), *like.shape[2:], like.shape[1]).movedim(-1, 1)
-        return like.new_empty(len(self._states), *like.shape[1:])
+            return new(*like.shape[2:], like.shape[1]).movedim(-1, 1)
+        return new(*like.shape[1:])
 
     def _parts(self, number: int, stack: Tensor, settled: Tensor | None) -> list[_Part]:
         broken = (~stack.sum(tuple(range(1, stack.ndim))).isfinite()).nonzero().flatten()
