@@ -12,7 +12,7 @@ from fedworth.scoring.task import Task
 class Overlap(Classification):
     """Counts each outcome's hits and predictions in each of `groups` of rows."""
 
-    per_channel = sums_rows = True
+    per_channel = sums_rows = needs_only_guesses = True
 
     def __init__(self, task: Task, groups: Tensor) -> None:
         super().__init__(task)
@@ -50,7 +50,6 @@ class MacroF1(Overlap):
     """The mean F1 of the classes that are in the test set or predicted, as in scikit-learn."""
 
     name = "macro-f1"
-    needs_only_guesses = True
 
     def __init__(self, task: Task) -> None:
         super().__init__(task, task.folds)
