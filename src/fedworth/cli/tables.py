@@ -52,7 +52,8 @@ def show_result(result: Result) -> None:
             ["Client", *sites], ([m.client, *map(figure, m.by_site.values())] for m in result.members)
         )
     if result.pot_noise:
-        say(f"Sampling noise moves at most {result.pot_noise:.2%} of a pot, 19 times in 20.")
+        of_rows = "Most coalitions were scored on a sample of the test rows. " * bool(result.row_sample)
+        say(f"{of_rows}Sampling noise moves at most {result.pot_noise:.2%} of a pot, 19 times in 20.")
     say(*result.notes, *filter(None, [words.why_no_shares(result)]))
     show_signs(result)
 

@@ -75,11 +75,18 @@ def _best_fit(groups: Groups, scores: Floats, rows_power: float = _ROWS_POWER) -
 
 
 class Curve:
-    """`coalitions` has a row for each score and a column for each member, who holds `rows`."""
+    """`coalitions` has a row for each score and a column for each member, who holds `rows`.
 
-    def __init__(self, coalitions: NDArray[np.bool_], scores: Floats, rows: Floats) -> None:
+    `noise` is the variance that sampling the test rows left in each score.
+    """
+
+    def __init__(
+        self, coalitions: NDArray[np.bool_], scores: Floats, rows: Floats, noise: Floats | float = 0
+    ) -> None:
         self.groups, self.member_rows = Groups.of(coalitions, rows), rows
         self.expected = _best_fit(self.groups, scores)
+        sampling = np.average(np.broadcast_to(noise, len(scores)), weights=self.groups.rows)
+        self.scatter = float(np.sqrt(max(0, self.expected.scatter**2 - sampling)))
         self._shapes = [_best_fit(self.groups, scores, power) for power in _OTHER_ROWS_POWERS]
         # Coalitions share their members, so the members are the independent sample.
         self._jackknife = [_best_fit(self.groups[out], scores[out]) for out in ~coalitions.T if out.any()]
@@ -94,7 +101,7 @@ class Curve:
         members = (count - 1) * np.var([fit(groups) for fit in self._jackknife], axis=0)
         # The scatter shrinks as the rows grow, but is not trusted to beyond the pilot.
         seen = self.groups.rows
-        luck = self.expected.scatter**2 * seen.mean() / np.minimum(groups.rows, seen.max())
+        luck = self.scatter**2 * seen.mean() / np.minimum(groups.rows, seen.max())
         noise = stdtrit(count - 1, _LEVEL) * np.sqrt(members + luck)
         shifts = np.array([fit(groups) - expected for fit in self._shapes])
         return np.hypot(noise, shifts.min(0, initial=0)), np.hypot(noise, shifts.max(0, initial=0))

@@ -120,12 +120,14 @@ class Pilot:
         """The fit, in the market's unit of data."""
         rows = self._member_rows(market)
         if rows.tobytes() not in self._curves:
-            curve = Curve(self._coalitions, self._utilities, rows)
-            if curve.rise <= max(curve.expected.scatter, 1e-9 * abs(self._utilities).max()):
+            sample, sizes = self.result.row_sample, self._coalitions.sum(axis=1)
+            noise = np.array([sample.variance(size) for size in sizes]) if sample else 0
+            curve = Curve(self._coalitions, self._utilities, rows, noise)
+            if curve.rise <= max(curve.scatter, 1e-9 * abs(self._utilities).max()):
                 raise FedworthError(
                     "The pilot's curve does not rise clear of its noise: its members together improve the "
                     f"{self.metric} by {curve.rise:z.4f} over one alone, and its coalitions scatter by "
-                    f"{curve.expected.scatter:.4f}. Try a pilot with solo runs, with more members, or with a "
+                    f"{curve.scatter:.4f}. Try a pilot with solo runs, with more members, or with a "
                     "larger test set."
                 )
             self._curves[rows.tobytes()] = curve

@@ -26,7 +26,6 @@ _INHERITED = (
     "divisible",
     "reads_files",
     "cost",
-    "jump",
     "folds",
     "classes",
     "sites",
@@ -55,7 +54,6 @@ class Game(ABC):
     divisible = True  # whether a batch may be scored in parts without changing a score
     reads_files = False  # while it scores
     cost = 0.0  # about how many arithmetic operations a coalition takes, if known
-    jump = 0.0  # of a `sampled` game: about the most that one row moves a utility on all rows, in one step
     folds = 0
     classes: tuple[int, ...] = ()
     sites: tuple[str, ...] = ()
@@ -75,6 +73,10 @@ class Game(ABC):
     def sample_rows(self) -> int:
         """The rows of the test set, if a coalition can be scored on only some of them. Otherwise 0."""
         return 0
+
+    def jump(self) -> float:
+        """About the most that one of those rows moves a utility by turning. 0 if it moves smoothly."""
+        return 0.0
 
     def sampled(self, windows: Windows) -> "Game":
         """The same game, with each utility estimated from a window of the `sample_rows`."""

@@ -8,11 +8,12 @@ import numpy as np
 from fedworth.errors import FedworthError, choose, refusing
 from fedworth.estimators.base import Estimator
 from fedworth.estimators.game import Coalitions, Floats, Game
+from fedworth.estimators.sampled_rows import OnSampledRows
 from fedworth.estimators.solve import ESTIMATORS, Plan
 from fedworth.estimators.surrogate import Surrogate, fit
 from fedworth.estimators.utility_cache import UtilityCache, coalition_keys, coalition_name
 from fedworth.policy.terms import DEFAULT_PRECISION
-from fedworth.results import Result
+from fedworth.results import Provenance, Result
 
 Scores = Mapping[str, Floats]  # a game's row for each coalition, under its name in a result
 # How far the surrogate's sample grows can turn on the last bits of its noise, in which machines differ.
@@ -30,6 +31,11 @@ def saved_coalitions(result: Result) -> Coalitions:
         if bits[:, n:].any():
             raise ValueError(f"there are {n}")
     return bits[:, :n].astype(bool)
+
+
+def on_saved_rows(result: Result, game: Game) -> Game:
+    """The game, with each coalition on the test rows that it had in the result."""
+    return OnSampledRows(game, result.seed, result.row_sample) if result.row_sample else game
 
 
 def recompute(result: Result) -> Result:
@@ -56,7 +62,7 @@ def rescored(result: Result, plan: Plan, game: Game) -> tuple[dict[str, Floats],
 
 def revalued(result: Result, plan: Plan, scores: Scores, like: Game) -> Result:
     """What the result would be if its sample of coalitions had these scores, in the columns of `like`."""
-    estimator, game = _estimator(result), _Table(scores, like)
+    estimator, game = _estimator(result), _Table(result, scores, like)
     coalitions, cache, n = saved_coalitions(result), UtilityCache(game), len(result.members)
     if isinstance(estimator, Surrogate) and len(coalitions) < 1 << n:
         sizes = coalitions.sum(axis=1)
@@ -104,6 +110,7 @@ class _Saved(Game):
 
     def __init__(self, result: Result, game: Game | None = None) -> None:
         self.clients, self._result, self._game = tuple(result.values), result, game
+        self.provenance = Provenance(row_sample=result.row_sample)
         if game:
             self.batch, self.bulk, self.tolerates_non_finite = (
                 game.batch,
@@ -125,7 +132,8 @@ class _Saved(Game):
 
 
 class _Table(Game):
-    def __init__(self, scores: Scores, like: Game) -> None:
+    def __init__(self, result: Result, scores: Scores, like: Game) -> None:
+        self.provenance = Provenance(row_sample=result.row_sample)
         self._scores, self.clients, self.folds = scores, like.clients, like.folds
         self.classes, self.sites, self.rounds = like.classes, like.sites, like.rounds
 

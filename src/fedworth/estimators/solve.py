@@ -16,13 +16,7 @@ from fedworth.estimators.exact import Exact, LeaveOneOut
 from fedworth.estimators.game import Floats, FunctionGame, Game, Utility
 from fedworth.estimators.group_testing import GroupTesting
 from fedworth.estimators.permutations import AdjustedTmc, Tmc
-from fedworth.estimators.sampled_rows import (
-    SampledRows,
-    on_sampled_rows,
-    pilot_spreads,
-    row_margin,
-    rows_by_size,
-)
+from fedworth.estimators.sampled_rows import SampledRows, piloted, row_margin
 from fedworth.estimators.surrogate import Surrogate
 from fedworth.estimators.utility_cache import UtilityCache, coalition_name
 from fedworth.results import Estimate, Member, Result
@@ -129,8 +123,8 @@ class Plan:
 
     def solve(self, game: Game, cluster: str | bool | None = None) -> Result:
         estimator = self._estimator or automatic(game, self.budget, self.precision)
-        if isinstance(estimator, SampledRows) and game.provenance.row_spreads is None:
-            game = on_sampled_rows(game, self.seed, self.precision, pilot_spreads(game, self.seed))
+        if isinstance(estimator, SampledRows):
+            game = piloted(game, self.seed, self.precision)
         with on_cluster(game, cluster) if cluster else nullcontext() as scorer:
             cache = UtilityCache(game, scorer)
             found = self.estimate(estimator, cache)
@@ -149,11 +143,9 @@ class Plan:
 
     def report(self, game: Game, estimator: Estimator, cache: UtilityCache, found: ShapleyEstimate) -> Result:
         gained = cache.everyone[0] > cache.nobody[0] and found.values[:, 0].sum() > 0
-        margins, of_rows = np.zeros(cache.n) if found.margins is None else found.margins, 0.0
-        if spreads := game.provenance.row_spreads:
-            rows, gain = game.provenance.test_rows or 0, cache.everyone[0] - cache.nobody[0]
-            of_rows = row_margin(spreads, rows_by_size(spreads, cache.n, rows, gain, self.precision))
-            margins = margins + of_rows
+        margins = np.zeros(cache.n) if found.margins is None else found.margins
+        if sample := game.provenance.row_sample:
+            margins = np.full(cache.n, row_margin(sample))
         notes = (*game.provenance.notes, *filter(None, [found.shortfall]))
         return Result(
             **game.provenance.model_dump(exclude={"notes"}),
@@ -169,7 +161,7 @@ class Plan:
             pot_noise=pot_noise(found.values[:, 0], margins) if gained else None,
             nobody=cache.nobody[0],
             everyone=cache.everyone[0],
-            members=_members(game, found, margins, of_rows, gained),
+            members=_members(game, found, margins, gained),
             utilities=cache.utilities(),
             non_finite=tuple(map(coalition_name, cache.non_finite)),
         )
@@ -178,34 +170,36 @@ class Plan:
 def automatic(game: Game, budget: int | None, precision: float | None) -> Estimator:
     """The estimator that `auto` stands for."""
     n = len(game.clients)
-    if budget is not None:
-        affordable = n <= Exact.most_clients and budget >= 2**n and (not precision or n <= _EXACT_IF_CHEAP)
-    elif _ALWAYS_EXACT < n <= _EXACT_IF_CHEAP and _is_worth_sampling(game):
-        return SampledRows()
+    if is_chosen_by_cost(game, budget):
+        cost = 2**n * game.cost
+        # A scorer that shares work between coalitions is quick on all rows.
+        if (
+            cost > (_WORTH_SAMPLING if game.divisible else _CHEAP)
+            and game.sample_rows() >= _LEAST_SAMPLED_ROWS
+        ):
+            return SampledRows()
+        affordable = cost <= _CHEAP
+    elif budget is None:
+        affordable = n <= _ALWAYS_EXACT
     else:
-        affordable = n <= _ALWAYS_EXACT or (n <= _EXACT_IF_CHEAP and 2**n * game.cost <= _CHEAP)
+        affordable = n <= Exact.most_clients and budget >= 2**n and (not precision or n <= _EXACT_IF_CHEAP)
     return Exact() if affordable else Surrogate()
 
 
-def _is_worth_sampling(game: Game) -> bool:
-    # A scorer that shares work between coalitions is quick on all rows.
-    costly = 2 ** len(game.clients) * game.cost > (_WORTH_SAMPLING if game.divisible else _CHEAP)
-    return costly and game.sample_rows() >= _LEAST_SAMPLED_ROWS
+def is_chosen_by_cost(game: Game, budget: int | None) -> bool:
+    return budget is None and _ALWAYS_EXACT < len(game.clients) <= _EXACT_IF_CHEAP
 
 
-def _members(
-    game: Game, found: ShapleyEstimate, margins: Floats, of_rows: float, gained: bool
-) -> tuple[Member, ...]:
-    """`of_rows` is the margin from sampling rows, which the folds show too."""
+def _members(game: Game, found: ShapleyEstimate, margins: Floats, gained: bool) -> tuple[Member, ...]:
     whole, folds, by_class, by_site, by_round = np.split(
         found.values, np.cumsum([1, game.folds, len(game.classes), len(game.sites)]), axis=1
     )
     values, total = whole[:, 0], whole.sum()
-    test_margins = _jackknife(folds, of_rows)
+    test_margins = _jackknife(folds)
     shares: list[Estimate | None] = [None] * len(values)
     if gained:
         # To first order, a share moves as its value less its part of the total.
-        moves = _jackknife(folds - whole / total * folds.sum(axis=0), of_rows)
+        moves = _jackknife(folds - whole / total * folds.sum(axis=0))
         parts = np.array([values, margins, moves]).T / total
         shares = [
             Estimate(value=value, sampling=sampling, test_set=test_set) for value, sampling, test_set in parts
@@ -225,10 +219,10 @@ def _members(
     )
 
 
-def _jackknife(without_each_fold: Floats, counted: float) -> Floats:
-    """Half the 95% interval, by the delete-a-group jackknife, less the part that is `counted` elsewhere."""
+def _jackknife(without_each_fold: Floats) -> Floats:
+    """Half the 95% interval, by the delete-a-group jackknife."""
     n, folds = without_each_fold.shape
     if not folds:
         return np.zeros(n)
     margins: Floats = stdtrit(folds - 1, 0.975) * np.sqrt((folds - 1) * without_each_fold.var(axis=1))
-    return np.sqrt((margins**2 - counted**2).clip(0)) if counted else margins
+    return margins

@@ -21,7 +21,7 @@ class Sampler(Protocol):
     """Estimates the rows that a scorer gives, from windows of the shuffled test set."""
 
     rows: int  # of the test set
-    jump: float  # see Game
+    jump: float  # about the most that one row moves a score by turning
 
     @property
     def references(self) -> Tensor:

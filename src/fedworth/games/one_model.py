@@ -52,10 +52,12 @@ class OneModelGame(RecordedGame):
     def sample_rows(self) -> int:
         return self.sampler.rows if self.sampler else 0
 
+    def jump(self) -> float:
+        return self.sampler.jump if self.sampler else 0.0
+
     def sampled(self, windows: Windows) -> Self:
-        assert self.sampler
         game = copy.copy(self)
-        game._windows, game.jump = windows, self.sampler.jump
+        game.sampler, game._windows = self.sampler, windows
         game.batch = self.batch_for(self.cost * _SAMPLED_PART)
         return game
 

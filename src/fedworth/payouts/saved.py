@@ -43,7 +43,7 @@ class Instalment(Record):
 
 class SavedPayout(Document):
     FORMAT: ClassVar[str] = "fedworth payout"
-    VERSION: ClassVar[int] = 1
+    VERSION: ClassVar[int] = 2
 
     instalments: tuple[Instalment, ...] = Field(min_length=1)  # the payout itself is the last
 

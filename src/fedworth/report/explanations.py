@@ -88,9 +88,10 @@ def noise(result: Result) -> str:
     """Empty unless sampling left more noise than it does by default."""
     if (result.pot_noise or 0) <= DEFAULT_PRECISION:
         return ""
+    some, more = ("test cases", "of them") if result.row_sample else ("groups of members", "groups")
     return (
-        f"Only some groups of members were scored, and that alone may have shifted up to "
-        f"{result.pot_noise:.1%} of the total between members. Scoring more groups would reduce it."
+        f"Only some {some} were scored, and that alone may have shifted up to "
+        f"{result.pot_noise:.1%} of the total between members. Scoring more {more} would reduce it."
     )
 
 

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterable
 
-from pydantic import Field
+from pydantic import Field, NonNegativeFloat, PositiveInt
 
 from fedworth.clients import Client
 from fedworth.files import Record
@@ -48,6 +48,17 @@ class Attendance(Record):
     counted: bool = True  # whether its weight was ever above zero
 
 
+class RowSample(Record):
+    """How the coalitions of each size, from 0 up, were scored."""
+
+    rows: tuple[PositiveInt, ...]  # of the test set
+    spreads: tuple[NonNegativeFloat, ...]  # the standard deviation that a single row would leave in a utility
+
+    def variance(self, size: int) -> float:
+        """What sampling adds to the utility of a coalition of that size."""
+        return self.spreads[size] ** 2 * (1 / self.rows[size] - 1 / self.rows[0])
+
+
 class Provenance(Record):
     """What a game was played on. A plain utility function has none of this."""
 
@@ -61,8 +72,7 @@ class Provenance(Record):
     run: str | None = None  # its fingerprint
     test_sha256: str | None = None
     test_rows: int | None = None
-    # For each size of coalition from 2 up, if its rows were sampled: the deviation that one row would give.
-    row_spreads: tuple[float, ...] | None = None
+    row_sample: RowSample | None = None  # of the estimator sampled-rows
     evaluator: str | None = None
     device: str | None = None
     notes: tuple[str, ...] = ()

@@ -26,7 +26,7 @@ class Result(Document, Provenance):
     """Shapley values with their intervals, and how they were made."""
 
     FORMAT: ClassVar[str] = "fedworth result"
-    VERSION: ClassVar[int] = 2
+    VERSION: ClassVar[int] = 3
 
     estimator: str
     settings: dict[str, int | float]  # the estimator's
@@ -65,6 +65,14 @@ class Result(Document, Provenance):
             raise ValueError("its attendance and its members do not match")
         if not {sign.client for sign in self.signs} <= {entry.client for entry in self.attendance}:
             raise ValueError("a warning sign names a client that is not in the run")
+        return self
+
+    @model_validator(mode="after")
+    def _row_sample_fits(self) -> Self:
+        if self.row_sample and self.estimator != "sampled-rows":
+            raise ValueError("only the estimator sampled-rows has a row sample")
+        if (sample := self.row_sample) and {len(sample.rows), len(sample.spreads)} != {len(self.members) + 1}:
+            raise ValueError("its row sample does not fit its members")
         return self
 
     @property

@@ -7,7 +7,7 @@ import numpy as np
 
 from fedworth.clients import Client
 from fedworth.estimators import Floats, Plan
-from fedworth.estimators.recompute import original_plan, rescored, revalued, saved_coalitions
+from fedworth.estimators.recompute import on_saved_rows, original_plan, rescored, revalued, saved_coalitions
 from fedworth.games import RecordedGame
 from fedworth.games.predictions import PredictionsBlend
 from fedworth.games.roster import Rostered
@@ -49,7 +49,7 @@ def compare_scores(
     `shaken_games` gives the same game with errors of rounding's size, which show the ties.
     """
     rostered, plan = Rostered(game, members), original_plan(result)
-    scores, non_finite = rescored(result, plan, rostered)
+    scores, non_finite = rescored(result, plan, on_saved_rows(result, rostered))
     if set(non_finite) != set(result.non_finite):
         fail(MISMATCH, ["it lists other coalitions without a finite score"])
     rows, saved = np.array(list(scores.values())), np.array(list(result.utilities.values()))
@@ -59,8 +59,11 @@ def compare_scores(
     if _differences(result, plan, found, rostered, payout):
         differing, play, of_models = np.abs(saved - rows[:, 0]) > found.play, found.play.copy(), 0.0
         for shaken in shaken_games():
-            coalitions, again = saved_coalitions(result)[differing], Rostered(shaken, members)
-            moved = [again(coalitions[at : at + game.batch]) for at in range(0, len(coalitions), game.batch)]
+            coalitions = saved_coalitions(result)[differing]
+            again = on_saved_rows(result, Rostered(shaken, members))
+            moved = [
+                again(coalitions[at : at + again.batch]) for at in range(0, len(coalitions), again.batch)
+            ]
             play[differing] += np.nan_to_num(np.abs(np.concatenate([[], *moved]) - rows[differing, 0]))
             gaps = [abs(score - alone.get(m, score)) for m, score in _alone(result, shaken, members).items()]
             of_models += max([*gaps, abs(float(shaken.initial[0]) - initial)])

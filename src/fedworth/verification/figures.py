@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from fedworth.estimators.recompute import recompute
+from fedworth.estimators.sampled_rows import allocated
 from fedworth.results import Estimate, Result
 from fedworth.results.method_error import with_method_margins
 from fedworth.verification.differences import fail
@@ -43,6 +44,7 @@ def check_own_figures(result: Result) -> None:
             "The result was altered",
             ["it names no baseline, and only release 0.2.0 or earlier left that out"],
         )
+    _check_row_sample(result)
     again = recompute(result)
     slack = _TOLERANCE * max(map(abs, again.values.values())) + 1e-12 * abs(again.everyone)
     total = abs(sum(again.values.values())) or 1
@@ -70,6 +72,15 @@ def check_own_figures(result: Result) -> None:
     found_wrong = differences(margin_pairs(result, due_margins, "method", slack), "its figures give")
     found_wrong += [f"it lacks the note: {note}" for note in due_margins.notes if note not in result.notes]
     fail("The result was altered", found_wrong)
+
+
+def _check_row_sample(result: Result) -> None:
+    if sample := result.row_sample:
+        due = allocated(
+            sample.spreads, result.test_rows or 1, result.everyone - result.nobody, result.precision
+        )
+        wrong = f"its coalitions had {list(sample.rows)} rows, but its spreads give {list(due.rows)}"
+        fail("The result was altered", [wrong] * (sample != due))
 
 
 def _without_method_margins(result: Result) -> Iterator[Estimate]:

@@ -6,6 +6,8 @@ from typing import Any
 
 from fedworth.clients import Client
 from fedworth.errors import FedworthError, choose
+from fedworth.estimators.sampled_rows import pilot_finds
+from fedworth.estimators.solve import is_chosen_by_cost
 from fedworth.files import PathLike
 from fedworth.games import GAMES, RecordedGame
 from fedworth.games.roster import Rostered, payees
@@ -119,7 +121,9 @@ def _check_facts(result: Result, run: Run, game: RecordedGame, members: dict[Cli
         facts["solo runs, which format version 1 never had"] = (False, bool(run.solos))
     else:
         facts["same history of rounds"] = (result.lineage == run.lineage, True)
-        facts["not automatic"] = (result.not_automatic, not_automatic(result, rostered, run))
+        facts["not automatic"] = (result.not_automatic, _not_automatic_then(result, rostered, run))
+    if result.row_sample and result.values.keys() == set(rostered.clients):
+        facts["same spreads in the pilot"] = (pilot_finds(result.row_sample, rostered, result.seed), True)
     differences = unequal(facts, "the run gives")
     differences += [
         f"attendance of {due.client!r}: the result has {saved and dict(saved)}, the run gives {dict(due)}"
@@ -128,6 +132,15 @@ def _check_facts(result: Result, run: Run, game: RecordedGame, members: dict[Cli
     ]
     differences += ["it lists clients that the run lacks"] * (len(result.attendance) > len(run.clients))
     fail(MISMATCH, differences)
+
+
+def _not_automatic_then(result: Result, game: Rostered, run: Run) -> tuple[str, ...]:
+    """Release 0.3.0 chose between its two estimators by other costs, so there its own word stands."""
+    found = not_automatic(result, game, run)
+    was_open = result.estimator in ("exact", "surrogate") and is_chosen_by_cost(game, result.budget)
+    if not (was_open and str(result.library).startswith("0.3.")):
+        return found
+    return ("game",) * ("game" in found) + ("estimator",) * ("estimator" in result.not_automatic)
 
 
 def _check_signs(result: Result, found: tuple[Sign, ...]) -> None:

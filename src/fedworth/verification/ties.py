@@ -5,7 +5,7 @@ every weight shaken one way, and then the opposite way. Only a test row that is 
 """
 
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property, partial
 from typing import Any, cast
 
@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from fedworth.games import RecordedGame
-from fedworth.games.model_game import Scorer
+from fedworth.games.model_game import Sampler, Scorer
 from fedworth.run.states import State, full_precision
 from fedworth.updates import History, ModelBatch
 
@@ -48,10 +48,20 @@ class _Shaken:
         return self.scores(self._history.ends())
 
     def scores(self, models: ModelBatch) -> Tensor:
+        return torch.cat([self._scorer.scores(batch) for _, batch in self.batches(models)])
+
+    def sampler(self, references: Iterable[ModelBatch], count: int) -> "_ShakenSampler | None":
+        shaken = (batch for models in references for _, batch in self.batches(models))
+        sampler = self._scorer.sampler(shaken, count)
+        return _ShakenSampler(sampler, self) if sampler else None
+
+    def batches(self, models: ModelBatch) -> Iterator[tuple[slice, ModelBatch]]:
         size = max(1, min(64, _STACKED_NUMBERS // max(1, models.matrix.parameters)))
-        stacks = (self._shaken(models[at : at + size].stacked()) for at in range(0, len(models), size))
-        batches = (ModelBatch.of(self._initial, stack, self._history.roles) for stack in stacks)
-        return torch.cat([self._scorer.scores(batch) for batch in batches])
+        for part in (slice(at, at + size) for at in range(0, len(models), size)):
+            yield (
+                part,
+                ModelBatch.of(self._initial, self._shaken(models[part].stacked()), self._history.roles),
+            )
 
     def ensemble(self, models: Sequence[Callable[[], State]]) -> Callable[[Tensor], Tensor] | None:
         return self._scorer.ensemble([partial(self._shaken_model, model) for model in models])
@@ -61,6 +71,18 @@ class _Shaken:
 
     def _shaken(self, state: State) -> State:
         return state | {key: state[key] * factor.to(state[key]) for key, factor in self._factors.items()}
+
+
+class _ShakenSampler:
+    def __init__(self, sampler: Sampler, scorer: _Shaken) -> None:
+        self._sampler, self._scorer = sampler, scorer
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._sampler, name)
+
+    def scores(self, models: ModelBatch, draws: Tensor, lengths: Tensor) -> Tensor:
+        batches = self._scorer.batches(models)
+        return torch.cat([self._sampler.scores(batch, draws[part], lengths[part]) for part, batch in batches])
 
 
 def _generator(key: str) -> torch.Generator:

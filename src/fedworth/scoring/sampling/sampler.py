@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from fedworth.scoring.metrics import Metric
+from fedworth.scoring.metrics.ranking import Auroc
 from fedworth.scoring.sampling.controls import FinalControl, FittedControl
 from fedworth.scoring.sampling.picked import RowRunner
 from fedworth.scoring.survey import Survey
@@ -36,8 +37,9 @@ class RowSampler:
         self.jump = metric.jump()
 
     def is_sound(self) -> bool:
-        # A ranking is extrapolated only to first order, so its stand-in must be a close one.
-        if not (self._metric.sums_rows or (self._fits and not self._task.layout.hard)):
+        # The AUROC is extrapolated only to first order, so its stand-in must be a close one.
+        is_close = self._fits and not self._task.layout.hard
+        if not (self._metric.sums_rows or (isinstance(self._metric, Auroc) and is_close)):
             return False
         self._runner.model.load(next(self._survey.models[1:].each(self._task.device)))
         return self._runner.rows_stand_alone()
