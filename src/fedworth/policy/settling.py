@@ -16,6 +16,7 @@ from fedworth.policy.terms import (
 )
 
 AUTOMATIC = ("replay", "blend", "exact", "surrogate")  # what `auto` chooses from
+_SURROGATE_SETTINGS = {"selective": True}  # no policy can choose the earlier way of drawing
 
 
 @dataclass(frozen=True)
@@ -73,7 +74,7 @@ def departures(policy: Policy, used: Mapping[str, Any], settings: Mapping[str, A
         for term, choice in used.items()
         if getattr(policy, term) is None and choice not in (None, usual.get(term))
     ]
-    agreed = DEFAULT_SETTINGS | policy.settings
+    agreed = DEFAULT_SETTINGS | _SURROGATE_SETTINGS | policy.settings
     if other := [f"{name} = {given:.12g}" for name, given in settings.items() if given != agreed.get(name)]:
         lines.append(f"settings = {{ {', '.join(other)} }}")
     return lines
