@@ -10,8 +10,8 @@ from torch import Tensor
 from fedworth.aggregation.mean import normalised
 from fedworth.errors import FedworthError, refusing, whole_number
 from fedworth.results import Provenance
-from fedworth.run.states import State
-from fedworth.scoring.function import as_weights
+from fedworth.run.states import State, digest
+from fedworth.scoring.function import Weights, as_weights
 from fedworth.updates import ModelBatch
 
 Evaluate = Callable[[Any], Any]
@@ -24,6 +24,7 @@ class EvaluateScorer:
     """`evaluate(weights)` returns a score, or {site: (score, rows)}.
 
     With the attribute `batch_size`, it takes a list of up to that many weights and returns a list.
+    A model that was scored before is not sent again.
     """
 
     folds, shares_work = 0, False
@@ -39,10 +40,12 @@ class EvaluateScorer:
         higher_is_better = getattr(evaluate, "higher_is_better", True) is not False
         self._sign = 1 if higher_is_better else -1
 
-        replies = list(self._replies(ends))
+        named = list(self._named(ends))
+        replies = list(self._replies([weights for _, weights in named]))
         self.site_rows = self._find_sites(replies)
         self.sites = tuple(self.site_rows)
         self.ends = torch.stack([self._columns(reply) for reply in replies])
+        self._scored = {name: scores for (name, _), scores in zip(named, self.ends, strict=True)}
         for name, scores in zip(("initial", "final"), self.ends, strict=True):
             if not scores.isfinite().all():
                 sites = [
@@ -62,7 +65,16 @@ class EvaluateScorer:
         )
 
     def scores(self, models: ModelBatch) -> Tensor:
-        return torch.stack([self._columns(reply) for reply in self._replies(models)])
+        names, unsent = [], {}
+        for name, weights in self._named(models):
+            names.append(name)
+            if name not in self._scored:
+                unsent[name] = weights
+            if len(unsent) == self.batch or len(names) == len(models):
+                replies = self._replies(list(unsent.values()))
+                self._scored |= zip(unsent, map(self._columns, replies), strict=True)
+                unsent = {}
+        return torch.stack([self._scored[name] for name in names])
 
     def cost(self) -> float:
         return _COST
@@ -76,11 +88,16 @@ class EvaluateScorer:
     def ensemble(self, models: object) -> None:
         """There are no outputs to mix."""
 
-    def _replies(self, models: ModelBatch) -> Iterator[Any]:
+    def _named(self, models: ModelBatch) -> Iterator[tuple[str, Weights]]:
+        """Each model's weights, under a hash of them."""
         for start in range(0, len(models), self.batch):
-            weights = [
-                as_weights(self._initial, state) for state in models[start : start + self.batch].each()
-            ]
+            for state in models[start : start + self.batch].each():
+                weights = as_weights(self._initial, state)
+                yield digest(map(torch.from_numpy, weights.values())), weights
+
+    def _replies(self, models: list[Weights]) -> Iterator[Any]:
+        for start in range(0, len(models), self.batch):
+            weights = models[start : start + self.batch]
             with refusing(f"`evaluate` failed. {_KEPT} The cause", Exception):
                 replies = list(self._evaluate(weights)) if self._takes_lists else [self._evaluate(weights[0])]
             if len(replies) != len(weights):
