@@ -30,8 +30,13 @@ def covariance(n: int, s: Numbers, t: Numbers, shared: Numbers) -> Floats:
     return prior
 
 
-def size_terms(groups: list[Coalitions], utilities: list[Floats]) -> tuple[Floats, Floats]:
-    """The sum of the terms for the sizes in `groups`, [clients, columns], and its variance, [clients]."""
+def size_terms(
+    groups: list[Coalitions], utilities: list[Floats], measure_noise: bool = False
+) -> tuple[Floats, Floats]:
+    """The sum of the terms for the sizes in `groups`, [clients, columns], and its variance, [clients].
+
+    A well-chosen sample cancels what is smooth in a game, but not noise. Its variance needs `measure_noise`.
+    """
     coalitions = np.concatenate(groups).astype(float)
     n, sizes = coalitions.shape[1], coalitions.sum(axis=1)
     counts = [len(group) for group in groups]
@@ -48,10 +53,31 @@ def size_terms(groups: list[Coalitions], utilities: list[Floats]) -> tuple[Float
     # The prior has no scale of its own. It is set by how well each utility is predicted from the
     # others, counting most those that a client's estimate leans on beyond their exact weight.
     precision = np.einsum("ij,ij->j", root, root)
-    surprises = (root.T @ (root @ residuals[:, 0])) ** 2 / precision
+    errors = root.T @ (root @ residuals[:, 0])
+    surprises = errors**2 / precision
     exact = centred * (n / (sizes * (n - sizes)) * np.exp(-_log_choose(n, sizes)))[:, None]
     reliance = (weights - exact) ** 2 / precision[:, None] + 1e-300
-    return weights.T @ residuals, variance * (surprises @ reliance) / reliance.sum(axis=0)
+    from_noise = np.zeros(n)
+    if measure_noise:
+        # What noise of variance 1 adds to each client's terms, and to each surprise.
+        if_none_drawn = np.exp(-_log_choose(n, distinct)) / (distinct * (n - distinct))
+        in_terms = (weights * (weights - 2 * exact)).sum(axis=0) + if_none_drawn.sum()
+        inverse = root.T @ root
+        in_surprises = np.einsum("ij,ij->j", inverse, inverse) / precision
+        noise = _noise(residuals[:, 0], errors, precision, in_surprises, len(groups))
+        surprises, from_noise = surprises - noise * in_surprises, noise * in_terms.clip(0)
+    from_prior = variance * (surprises @ reliance).clip(0) / reliance.sum(axis=0)
+    return weights.T @ residuals, from_prior + from_noise
+
+
+def _noise(residuals: Floats, errors: Floats, precision: Floats, in_surprises: Floats, means: int) -> float:
+    """b, if the utilities vary as a times the prior, plus independent noise of variance b.
+
+    Two sums of squares are set equal to what they are expected to be (MINQUE: Rao 1971).
+    """
+    expected = [[len(residuals) - means, precision.sum()], [precision.sum(), in_surprises @ precision]]
+    _, noise = np.linalg.lstsq(expected, [residuals @ errors, errors @ errors], rcond=1e-9)[0]
+    return max(0.0, float(noise))
 
 
 def _inverse_root(coalitions: Floats, sizes: Floats) -> Floats:
