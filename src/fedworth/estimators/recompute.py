@@ -9,7 +9,7 @@ from fedworth.errors import FedworthError, choose, refusing
 from fedworth.estimators.base import Estimator
 from fedworth.estimators.game import Coalitions, Floats, Game
 from fedworth.estimators.solve import ESTIMATORS, Plan
-from fedworth.estimators.surrogate import Surrogate, fit
+from fedworth.estimators.surrogate import Surrogate
 from fedworth.estimators.utility_cache import UtilityCache, coalition_keys, coalition_name
 from fedworth.policy.terms import DEFAULT_PRECISION
 from fedworth.results import Result
@@ -60,7 +60,7 @@ def revalued(result: Result, plan: Plan, scores: Scores, like: Game) -> Result:
     coalitions, cache, n = saved_coalitions(result), UtilityCache(game), len(result.members)
     if isinstance(estimator, Surrogate) and len(coalitions) < 1 << n:
         sizes = coalitions.sum(axis=1)
-        found = fit([coalitions[sizes == size] for size in range(1, n)], cache)
+        found = estimator.fit([coalitions[sizes == size] for size in range(1, n)], cache)
     else:
         found = plan.estimate(estimator, UtilityCache(_Saved(result, game)))
         found = replace(found, values=found.values[:, 1:])
