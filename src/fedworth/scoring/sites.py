@@ -88,6 +88,9 @@ class EvaluateScorer:
     def ensemble(self, models: object) -> None:
         """There are no outputs to mix."""
 
+    def sampler(self, references: object, count: int) -> None:
+        """The rows are the function's own."""
+
     def _named(self, models: ModelBatch) -> Iterator[tuple[str, Weights]]:
         """Each model's weights, under a hash of them."""
         for start in range(0, len(models), self.batch):
