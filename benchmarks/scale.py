@@ -13,25 +13,26 @@ from fedworth.simulation import Training, federate, load_data
 from fedworth.valuation import make_game
 
 
-def recorded(data, folder, clients, rounds, turnout):
+def recorded(data, folder, clients, rounds, turnout, solo=False):
     training = Training(rounds=rounds, epochs=1, batch=32, rate=0.05, turnout=turnout)
     federation = federate(data, "dirichlet-0.5", clients, training=training, rows=min(200 * clients, 54_000))
-    return federation, federation.record(Path(tempfile.mkdtemp(dir=folder)), solo=False)
+    return federation, federation.record(Path(tempfile.mkdtemp(dir=folder)), solo=solo)
 
 
-def valued(path, budget, device):
-    result = fedworth.value(path, budget=budget, device=device)
+def valued(path, device):
+    result = fedworth.value(path, device=device)
     return f"{result.evaluations:,} coalitions, sampling moves at most {result.pot_noise:.1%} of a pot"
 
 
 def hundred(data, folder, device):
-    summary, peak = in_fresh_process(valued, recorded(data, folder, 100, 100, 0.2)[1].path, None, device)
+    summary, peak = in_fresh_process(valued, recorded(data, folder, 100, 100, 0.2)[1].path, device)
     print(f"100 clients, 100 rounds, 20% turnout, defaults: {summary}, {peak:.2f} GB", flush=True)
 
 
 def thousand(data, folder, device):
-    summary, peak = in_fresh_process(valued, recorded(data, folder, 1000, 20, 0.2)[1].path, 6000, device)
-    print(f"1,000 clients, 20 rounds, 20% turnout, budget 6,000: {summary}, {peak:.2f} GB", flush=True)
+    _, run = recorded(data, folder, 1000, 20, 0.2, solo=True)
+    summary, peak = in_fresh_process(valued, run.path, device)
+    print(f"1,000 clients, 20 rounds, 20% turnout, solo runs, defaults: {summary}, {peak:.2f} GB", flush=True)
 
 
 def growth(data, folder, device):

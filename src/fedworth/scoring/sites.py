@@ -93,10 +93,9 @@ class EvaluateScorer:
 
     def _named(self, models: ModelBatch) -> Iterator[tuple[str, Weights]]:
         """Each model's weights, under a hash of them."""
-        for start in range(0, len(models), self.batch):
-            for state in models[start : start + self.batch].each():
-                weights = as_weights(self._initial, state)
-                yield digest(map(torch.from_numpy, weights.values())), weights
+        for state in models.each():
+            weights = as_weights(self._initial, state)
+            yield digest(map(torch.from_numpy, weights.values())), weights
 
     def _replies(self, models: list[Weights]) -> Iterator[Any]:
         for start in range(0, len(models), self.batch):
