@@ -61,7 +61,7 @@ def test_the_default_precision_takes_fewer_coalitions():
     assert spent(Surrogate()) < 0.8 * spent(EARLIER)
 
 
-@pytest.mark.parametrize(("n", "budgets"), [(5, [13, 20, 31]), (9, [25, 26, 300, 511]), (40, [118, 700])])
+@pytest.mark.parametrize(("n", "budgets"), [(5, [13, 20, 31]), (9, [25, 26, 300, 511]), (32, [94, 700])])
 def test_a_herd_grows_to_its_budget_and_keeps_what_it_has(n, budgets, monkeypatch):
     monkeypatch.setattr(herding, "MOST_OF_A_SIZE", 400)  # where it stops choosing
     design, before = HerdedDesign(n, Random(0)), set()

@@ -20,8 +20,8 @@ from fedworth.policy.terms import DEFAULT_PRECISION
 DEFAULT_BUDGET = 30_000
 _BLOCK = 4000  # coalitions fitted together
 _QUICK_FIT = 2000  # coalitions
-# Fewer clients leave little to choose from. Among more, no sample holds every pair about equally often.
-_HERDED_CLIENTS = range(7, 65)
+# Fewer clients leave little to choose from. Among more, choosing gains too little for its time.
+_HERDED_CLIENTS = range(7, 33)
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ class Surrogate(Estimator):
     """Fit a smooth model of the game to the coalitions scored, and take that model's Shapley values.
 
     A budget alone is spent whole. Otherwise the sample grows until the precision is reached.
-    Unless it is `selective`, it draws as release 0.3 did.
+    A `selective` one picks among random coalitions where that pays, which releases up to 0.3 never did.
     """
 
     name = "surrogate"
@@ -68,7 +68,10 @@ class Surrogate(Estimator):
                     f"That could take a budget of {min(needed, 1 << n):,}."
                 )
                 return ShapleyEstimate(found.values, found.margins, shortfall=shortfall)
-            spend = min(most, self._next(spend, noise, wanted))
+            if self._herds(n) and spend < _QUICK_FIT:  # small steps do not overshoot
+                spend = min(most, int(spend * min(2, max(1.1, sqrt(noise / wanted)))))
+            else:
+                spend = min(most, max(int(1.25 * spend), min(3 * spend, int(spend * noise / wanted * 1.1))))
 
     def fit(self, groups: list[Coalitions], cache: UtilityCache) -> ShapleyEstimate:
         """The values from `groups`, which are the coalitions of each size from 1 to n − 1."""
@@ -85,12 +88,6 @@ class Surrogate(Estimator):
 
     def _herds(self, n: int) -> bool:
         return self.selective and n in _HERDED_CLIENTS
-
-    def _next(self, spend: int, noise: float, wanted: float) -> int:
-        """While a fit is quick, small steps keep the sample from overshooting."""
-        if self.selective and spend < _QUICK_FIT:
-            return int(spend * min(2, max(1.1, sqrt(noise / wanted))))
-        return max(int(1.25 * spend), min(3 * spend, int(spend * noise / wanted * 1.1)))
 
 
 def _blocks(groups: list[Coalitions]) -> Iterator[list[Coalitions]]:
