@@ -12,7 +12,7 @@ from fedworth.scoring.task import Task
 class Overlap(Classification):
     """Counts each outcome's hits and predictions in each of `groups` of rows."""
 
-    per_channel = sums_rows = True
+    per_channel = sums_rows = needs_only_guesses = True
 
     def __init__(self, task: Task, groups: Tensor) -> None:
         super().__init__(task)
@@ -50,7 +50,6 @@ class MacroF1(Overlap):
     """The mean F1 of the classes that are in the test set or predicted, as in scikit-learn."""
 
     name = "macro-f1"
-    needs_only_guesses = True
 
     def __init__(self, task: Task) -> None:
         super().__init__(task, task.folds)
@@ -74,6 +73,9 @@ class Dice(Overlap):
         self._foreground[-1] &= not task.layout.hard
         ids = self._foreground.nonzero().flatten()
         self.classes = tuple((ids // 2 if self.multi_label else ids).tolist())
+
+    def jump(self) -> float:
+        return 1 / self.task.test.rows
 
     def extrapolated(self, start: Tensor, end: Tensor, factor: float) -> Tensor:
         """It is the images' scores that add up, and not their counts."""
