@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from fedworth.errors import FedworthError, refusing
+from fedworth.run.arithmetic import float32_arithmetic
 from fedworth.run.key_names import by_name, by_prefix
 from fedworth.text import checked_text
 
@@ -29,8 +30,9 @@ def as_tensor(data: Any) -> Tensor:
 
 @contextmanager
 def full_precision() -> Iterator[None]:
-    """Set the caller's autocast aside. It would round the scores, and cache stale weights."""
+    """Set the caller's autocast aside, which would round the scores and cache stale weights. TF32 too."""
     with ExitStack() as stack:
+        stack.enter_context(float32_arithmetic())
         for kind in ("cpu", "cuda"):
             if torch.is_autocast_enabled(kind):
                 stack.enter_context(torch.autocast(kind, enabled=False, cache_enabled=False))
