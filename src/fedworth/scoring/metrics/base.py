@@ -83,7 +83,14 @@ class Metric(ABC):
 
 def add_to(state: Tensor, cells: Tensor, values: Tensor) -> None:
     """Add `values`, [models, items], to the `cells` of `state`, [models, cells]."""
-    state.scatter_add_(1, cells.expand_as(values), values.to(state.dtype))
+    if not (values.is_cuda and values.is_floating_point()):
+        state.scatter_add_(1, cells.expand_as(values), values.to(state.dtype))
+    # A GPU scatters in no fixed order, so fractions would round differently each time. These sort first.
+    elif cells.ndim == 1:
+        state.T.index_put_((cells,), values.T.to(state.dtype), accumulate=True)
+    else:
+        models = torch.arange(len(state), device=state.device)[:, None]
+        state.index_put_((models, cells), values.to(state.dtype), accumulate=True)
 
 
 def store(state: Tensor, values: Tensor, targets: Targets) -> None:

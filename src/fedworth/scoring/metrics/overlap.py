@@ -30,7 +30,7 @@ class Overlap(Classification):
         guesses = guesses.long()
         cells = (self.outcome(guesses, targets) + self._groups[targets.rows] * self._width).flatten(1)
         add_to(state[:, 0], cells, (guesses == targets.labels).flatten(1))
-        add_to(state[:, 1], cells, state.new_ones(1).expand_as(cells))
+        add_to(state[:, 1], cells, cells.new_ones(1).expand_as(cells))
 
     def counts(self, state: Tensor) -> tuple[Tensor, Tensor]:
         """Hits, and predicted plus true items. Each is [models, groups, outcomes]."""
@@ -81,8 +81,9 @@ class Dice(Overlap):
     def compute(self, state: Tensor) -> Tensor:
         hits, mentions = (each[..., self._foreground] for each in self.counts(state))
         by_image = self.overlap(hits, mentions).where(mentions > 0, 1)
-        by_fold = by_image.new_zeros(len(state), self.fold_count, by_image.shape[2])
-        sums = whole_and_without_each(by_fold.index_add_(1, self.task.folds, by_image))
+        by_fold = by_image.new_zeros(len(state), by_image.shape[2], self.fold_count)
+        add_to(by_fold.flatten(0, 1), self.task.folds, by_image.mT.flatten(0, 1))
+        sums = whole_and_without_each(by_fold.mT)
         images = whole_and_without_each(self.task.folds.bincount()[None, :, None])
         terms = sums / images / sums.shape[2]
         return torch.cat([terms.sum(2), terms[:, 0]], dim=1)

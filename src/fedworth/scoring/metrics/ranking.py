@@ -7,7 +7,7 @@ from torch import Tensor
 
 from fedworth.errors import FedworthError
 from fedworth.scoring.layout import Targets
-from fedworth.scoring.metrics.base import store, whole_and_without_each
+from fedworth.scoring.metrics.base import add_to, store, whole_and_without_each
 from fedworth.scoring.metrics.classification import Classification
 from fedworth.scoring.task import Task
 
@@ -83,7 +83,8 @@ class Ranking(Classification):
         """A fold's effect to first order, from the positives' and negatives' influences and folds."""
         area = whole
         for influence, folds in influences:
-            sums = influence.new_zeros(len(whole), self.fold_count).scatter_add_(1, folds, influence)
+            sums = influence.new_zeros(len(whole), self.fold_count)
+            add_to(sums, folds, influence)
             rows = whole_and_without_each(folds[:1].flatten().bincount(minlength=self.fold_count)[None])
             total = whole_and_without_each(sums)
             area = area + (total * rows[:, :1] - total[:, :1] * rows) / rows.clamp_min(1)
