@@ -18,7 +18,7 @@ class WeightedSums:
     def add(self, groups: Tensor, weight: float, vectors: Tensor) -> None:
         """One client, with a vector for each of the `groups` that hold it."""
         self.totals[groups.numpy()] += weight
-        self.sums.index_add_(0, groups, vectors, alpha=weight)
+        self.sums.index_add_(0, groups.to(vectors.device), vectors, alpha=weight)
 
     def means(self) -> Tensor:
         """[groups, numbers]; 0 for a group with no weight."""
