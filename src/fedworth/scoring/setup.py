@@ -23,6 +23,7 @@ from fedworth.scoring.module.tuning import tune
 from fedworth.scoring.module.unrecorded import check_unrecorded
 from fedworth.scoring.perceptron.scorer import perceptron_scorer
 from fedworth.scoring.sites import Evaluate, EvaluateScorer
+from fedworth.scoring.stacked import stacked_scorer
 from fedworth.scoring.survey import read_layout, survey
 from fedworth.scoring.test_set import TestSet
 from fedworth.sheets.examples import Examples, check_guessed_classes
@@ -82,8 +83,11 @@ class ScoringSetup:
             with model.fixed_randomness():  # the survey left the final model loaded
                 outputs = torch.cat([model(batch) for batch in self.test.batches])
             check_guessed_classes(inputs.test, outputs.cpu().numpy())
-        quick = isinstance(model, Network) and not plain and perceptron_scorer(model, surveyed, self._metric)
-        return quick or OutputScorer(model, surveyed, self._metric)
+        if isinstance(model, Network) and not plain:
+            for offer in (perceptron_scorer, stacked_scorer):
+                if quick := offer(model, surveyed, self._metric):
+                    return quick
+        return OutputScorer(model, surveyed, self._metric)
 
     def portable(self) -> ScoringInputs:
         """The same inputs, fit to send to another machine."""
