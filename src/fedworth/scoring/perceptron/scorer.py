@@ -127,7 +127,10 @@ class PerceptronScorer(OutputScorer):
         rank = len(first[self._first.weight])
         cached = _CACHED_NUMBERS[self.network.device.type]
         widest = max([self._units, *(later[key].shape[1] for key in later)])
-        block_rows = max(128, _floor_power_of_two(cached // (2 * rank * self._units)))
+        held = 2 * rank * self._units  # for each row
+        if self._features.is_cuda:  # where a block is so large that all models' outputs must be counted too
+            held += count * self.task.layout.channels
+        block_rows = max(128, _floor_power_of_two(cached // held))
         block_models = max(1, cached // (widest * block_rows))
         groups = [slice(start, start + block_models) for start in range(0, count, block_models)]
         weights = [{key: stack[group] for key, stack in later.items()} for group in groups]
