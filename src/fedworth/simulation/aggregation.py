@@ -34,5 +34,6 @@ class Aggregator:
         for key, stack in self.models.items():
             step = sums[key].means().neg_()
             if key in self._servers:
-                step = self._servers[key].step(step, torch.from_numpy(sums[key].totals[:, 0] > 0))
+                active = torch.from_numpy(sums[key].totals[:, 0] > 0)
+                step = self._servers[key].step(step.cpu(), active).to(step.device)
             self.models[key] = (before[key] + step).view(stack.shape).to(stack.dtype)

@@ -138,9 +138,10 @@ class Federation:
                 )
             yield trained
 
-    def aggregator(self, count: int) -> Aggregator:
+    def aggregator(self, count: int, device: str | torch.device = "cpu") -> Aggregator:
         parameters = [name for name, _ in self.model.named_parameters(remove_duplicate=False)]
-        return Aggregator(self.initial, count, as_rule(self.training.server), parameters)
+        initial = {key: tensor.to(device) for key, tensor in self.initial.items()}
+        return Aggregator(initial, count, as_rule(self.training.server), parameters)
 
     def record(self, path: PathLike, *, solo: bool = True, resume: bool = False) -> Run:
         """Train the whole federation, and record it.

@@ -15,11 +15,13 @@ from fedworth.policy.terms import as_baseline
 from fedworth.run.states import State, full_precision
 from fedworth.scoring.metrics import MetricChoice
 from fedworth.scoring.setup import ScoringInputs, ScoringSetup
+from fedworth.scoring.stacked import room_on
 from fedworth.simulation.aggregation import Aggregator
 from fedworth.simulation.federation import Federation
 from fedworth.updates import ModelBatch
 
 _STACKED_NUMBERS = 2**27
+_SCORED_TOGETHER = 32  # a batch of unrelated models costs the square of their number
 
 
 class _Retraining(ModelGame):
@@ -48,7 +50,8 @@ class _Retraining(ModelGame):
         )
 
         numbers = sum(tensor.numel() for tensor in federation.initial.values())
-        room = max(1, _STACKED_NUMBERS // (numbers * (2 + len(self.clients))))
+        held = room_on(federation.device) if federation.device.type == "cuda" else _STACKED_NUMBERS
+        room = max(1, held // (numbers * (2 + len(self.clients))))
         self.batch = min(federation.trainer.models_at_once, room)
         training = federation.training
         # Forward and backward, over the data of half the clients.
@@ -60,19 +63,18 @@ class _Retraining(ModelGame):
         """Take each coalition's model through one round, in place."""
 
     def utilities(self, coalitions: Tensor) -> Tensor:
-        return torch.cat(
-            [
-                self.scorer.scores(self._batch(self.models(part.numpy())))
-                for part in coalitions.split(self.batch)
-            ]
-        )
+        return torch.cat([self._scores(self.models(part.numpy())) for part in coalitions.split(self.batch)])
+
+    def _scores(self, models: State) -> Tensor:
+        parts = zip(*(stack.split(_SCORED_TOGETHER) for stack in models.values()), strict=True)
+        return torch.cat([self.scorer.scores(self._batch(dict(zip(models, p, strict=True)))) for p in parts])
 
     def _batch(self, models: State) -> ModelBatch:
         return ModelBatch.of(self.federation.initial, models, self._roles)
 
     def models(self, coalitions: Coalitions) -> State:
         """Each coalition's trained model, stacked."""
-        server = self.federation.aggregator(len(coalitions))
+        server = self.federation.aggregator(len(coalitions), self.federation.device)
         rounds = self.federation.training.rounds
         with progress.task(
             f"Training {len(coalitions)} models ({self.federation.trainer.name})", rounds
@@ -80,7 +82,7 @@ class _Retraining(ModelGame):
             for round_ in range(rounds):
                 self.train_round(server, coalitions, round_)
                 advance(1)
-        return server.models
+        return {key: stack.cpu() for key, stack in server.models.items()}
 
 
 class Retrain(_Retraining):

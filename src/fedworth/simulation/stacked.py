@@ -1,15 +1,22 @@
 """Many perceptrons trained as one, on the CPU or CUDA, under any of the optimisers."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
 from functools import partial
+from itertools import cycle
 
 import torch
 from torch import Tensor
 
-from fedworth.run.states import State
+from fedworth.run.arithmetic import tf32_products
+from fedworth.run.states import State, full_precision
 from fedworth.scoring.perceptron.tracing import Perceptron, apply_stacked
 from fedworth.simulation.datasets import Examples
-from fedworth.simulation.training import Job, Trainer, Training, descend
+from fedworth.simulation.lanes import Lane
+from fedworth.simulation.training import Job, Step, Trainer, Training, descent, minibatches
+
+_LANES = 4
+_LARGE_STEP = 2**28  # multiplications in the first layers. A smaller step gains nothing from tensor cores
 
 
 class StackedTrainer(Trainer):
@@ -23,23 +30,59 @@ class StackedTrainer(Trainer):
     def __init__(self, perceptron: Perceptron, data: Examples, training: Training) -> None:
         self._first, self._rest, self._training = perceptron.first, perceptron.rest, training
         self._keys = list(dict.fromkeys(perceptron.tensors()))
-        self._data = data[0].flatten(1), data[1]
-        self.models_at_once = 1024 if data[0].is_cuda else 32
+        self._data, self._device = (data[0].flatten(1), data[1]), data[0].device
+        self._lanes = [Lane(self._device) for _ in range(_LANES if data[0].is_cuda else 0)]
+        self.models_at_once = 1024 if self._lanes else 32
+        # Plain SGD can add the first weights' gradient to them as it is made, and never store it.
+        untied = perceptron.tensors().count(self._first.weight) == 1
+        self._steps_directly = training.is_plain_sgd and untied and len(self._keys) > 1
 
     def train(self, jobs: Sequence[Job]) -> Iterator[State]:
-        for job in jobs:
-            stacks = {
-                key: job.models[key].contiguous().to(self._data[0].device, copy=True) for key in self._keys
-            }
-            parameters = [stack.requires_grad_() for stack in stacks.values()]
-            descend(parameters, partial(self._loss, stacks), self._data, job.order, self._training)
-            yield job.models | {key: stack.detach().cpu() for key, stack in stacks.items()}
+        trained = self._side_by_side(jobs) if self._lanes else map(self._on_cpu, jobs)
+        for job, stacks in zip(jobs, trained, strict=True):
+            yield job.models | {key: stack.detach().to(job.models[key]) for key, stack in stacks.items()}
+
+    @full_precision()
+    def _on_cpu(self, job: Job) -> State:
+        stacks = self._copied(job)
+        step = self._descent(stacks)
+        for rows in minibatches(job.order, self._training.batch):
+            step(rows)
+        return stacks
+
+    @full_precision()
+    def _side_by_side(self, jobs: Sequence[Job]) -> list[State]:
+        copies, orders = list(map(self._copied, jobs)), [job.order.to(self._device) for job in jobs]
+        try:
+            for lane, stacks, order in zip(cycle(self._lanes), copies, orders):
+                is_large = stacks[self._first.weight].numel() * self._training.batch >= _LARGE_STEP
+                with lane.entered(), tf32_products() if is_large else nullcontext():
+                    lane.repeat(self._descent(stacks), minibatches(order, self._training.batch))
+        finally:
+            for lane in self._lanes:
+                lane.join()
+        return copies
+
+    def _copied(self, job: Job) -> State:
+        return {key: job.models[key].contiguous().to(self._device, copy=True) for key in self._keys}
+
+    def _descent(self, stacks: State) -> Step:
+        for key, stack in stacks.items():
+            stack.requires_grad_(key != self._first.weight or not self._steps_directly)
+        return descent(stacks.values(), partial(self._loss, stacks), self._data, self._training)
 
     def _loss(self, stacks: State, inputs: Tensor, labels: Tensor) -> Tensor:
         """The sum of the models' mean losses, which gives each model its own gradient."""
-        weights = stacks[self._first.weight]
-        hidden = (weights.flatten(0, 1) @ inputs.T).view(len(weights), -1, len(inputs))
-        if self._first.bias:
-            hidden = hidden + stacks[self._first.bias][:, :, None]
+        models, weights = len(stacks[self._first.weight]), stacks[self._first.weight].flatten(0, 1)
+        hidden = weights @ inputs.T
+        if self._steps_directly:
+
+            def step(gradient: Tensor) -> None:
+                weights.addmm_(gradient, inputs, alpha=-self._training.rate)
+
+            hidden.requires_grad_().register_hook(step)
+        hidden = hidden.view(models, -1, len(inputs))
+        # A new tensor either way, since an activation may work in place.
+        hidden = hidden + (stacks[self._first.bias][:, :, None] if self._first.bias else 0)
         logits = apply_stacked(self._rest, hidden, stacks)
-        return torch.nn.functional.cross_entropy(logits, labels.expand(len(weights), -1)) * len(weights)
+        return torch.nn.functional.cross_entropy(logits, labels.expand(models, -1)) * models

@@ -58,7 +58,7 @@ def _candidates(module: nn.Module, data: Examples, training: Training) -> Iterat
     if (
         len(perceptron.rest) == 2 * len(layers) - 2
         and len(set(perceptron.tensors())) == 2 * len(layers) == len(perceptron.tensors())
-        and (training.optimizer, training.momentum, training.proximal) == ("sgd", 0, 0)
+        and training.is_plain_sgd
         and (inputs.dtype, labels.dtype, inputs.device.type) == (torch.float32, torch.int64, "cpu")
     ):
         from fedworth.simulation.compiled import CompiledTrainer

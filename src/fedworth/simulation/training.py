@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from numbers import Real
@@ -12,11 +12,12 @@ from torch import Tensor, nn
 
 from fedworth.errors import FedworthError, choose, refusing, whole_number
 from fedworth.run.servers import Other, as_rule
-from fedworth.run.states import State
+from fedworth.run.states import State, full_precision
 from fedworth.scoring.module.network import private_copy
 from fedworth.simulation.datasets import Examples
 
 Loss = Callable[[Tensor, Tensor], Tensor]
+Step = Callable[[Tensor], None]  # trains on the rows with these numbers
 
 
 @dataclass(frozen=True)
@@ -57,6 +58,10 @@ class Training:
         if self.optimizer == "adam" and self.momentum:
             raise FedworthError("`momentum` is a setting of SGD. Adam has its own.")
 
+    @property
+    def is_plain_sgd(self) -> bool:
+        return (self.optimizer, self.momentum, self.proximal) == ("sgd", 0, 0)
+
 
 @dataclass(frozen=True)
 class Job:
@@ -76,7 +81,7 @@ class Trainer(ABC):
 
     @abstractmethod
     def train(self, jobs: Sequence[Job]) -> Iterator[State]:
-        """Each job's models after training, stacked, on the CPU."""
+        """Each job's models after training, stacked, on the device that they came on."""
 
 
 class PlainTrainer(Trainer):
@@ -92,12 +97,12 @@ class PlainTrainer(Trainer):
             trained = {key: torch.empty_like(stack) for key, stack in job.models.items()}
             for index in range(len(job)):
                 self._module.load_state_dict({key: stack[index] for key, stack in job.models.items()})
-                with torch.random.fork_rng(), refusing("Training failed", Exception):
-                    order = self._trainable(job.order)
+                with full_precision(), torch.random.fork_rng(), refusing("Training failed", Exception):
+                    order = self._trainable(job.order).to(self._data[0].device)
                     torch.manual_seed(job.seed)
-                    descend(
-                        list(self._module.parameters()), self._batch_loss, self._data, order, self._training
-                    )
+                    step = descent(self._module.parameters(), self._batch_loss, self._data, self._training)
+                    for rows in minibatches(order, self._training.batch):
+                        step(rows)
                 for key, tensor in self._module.state_dict().items():
                     trained[key][index] = tensor
             yield trained
@@ -121,25 +126,31 @@ class PlainTrainer(Trainer):
         return self._loss(self._module(inputs), labels)
 
 
-@torch.enable_grad()
-def descend(
-    parameters: Sequence[Tensor], loss: Loss, data: Examples, order: Tensor, training: Training
-) -> None:
-    """Minibatch descent on `loss(inputs, labels)`, in place."""
-    parameters = [parameter for parameter in parameters if parameter.requires_grad]
-    starts = [parameter.detach().clone() for parameter in parameters] if training.proximal else []
+def minibatches(order: Tensor, size: int) -> Iterator[Tensor]:
+    return (rows for epoch in order if len(epoch) for rows in epoch.split(size))
+
+
+def descent(parameters: Iterable[Tensor], loss: Loss, data: Examples, training: Training) -> Step:
+    """A function that takes one step down `loss(inputs, labels)` on the given rows, in place."""
+    trained = [parameter for parameter in parameters if parameter.requires_grad]
+    starts = [parameter.detach().clone() for parameter in trained] if training.proximal else []
     optimizer = (
-        torch.optim.Adam(parameters, training.rate, fused=True)
+        torch.optim.Adam(trained, training.rate, fused=True)
         if training.optimizer == "adam"
-        else torch.optim.SGD(parameters, training.rate, training.momentum, fused=True)
+        else torch.optim.SGD(trained, training.rate, training.momentum, fused=True)
     )
     inputs, labels = data
-    for epoch in order.to(inputs.device):
-        for rows in epoch.split(training.batch) if len(epoch) else ():
-            optimizer.zero_grad()
-            loss(inputs[rows], labels[rows]).backward()
-            # The gradient of FedProx's μ/2·‖w − start‖² (Li et al. 2020).
-            for parameter, start in zip(parameters, starts, strict=False):
-                if parameter.grad is not None:
-                    parameter.grad.add_(parameter.detach() - start, alpha=training.proximal)
-            optimizer.step()
+
+    @torch.enable_grad()
+    def step(rows: Tensor) -> None:
+        optimizer.zero_grad()
+        loss(inputs[rows], labels[rows]).backward()
+        # The gradient of FedProx's μ/2·‖w − start‖² (Li et al. 2020).
+        for parameter, start in zip(trained, starts, strict=False):
+            if parameter.grad is not None:
+                parameter.grad.add_(parameter.detach() - start, alpha=training.proximal)
+        # Adam wants to be told that it is being recorded, and warns if it is told so at other times.
+        optimizer.param_groups[0]["capturable"] = inputs.is_cuda and torch.cuda.is_current_stream_capturing()
+        optimizer.step()
+
+    return step
