@@ -125,7 +125,7 @@ def stacked_scorer(network: Network, survey: Survey, metric: MetricSpec) -> "Sta
     if network.device.type != "cuda":
         return None
     stack = Stack.checked(network, survey.models, survey.task.test.batches[0])
-    return stack and StackedScorer(network, survey, metric, stack)
+    return StackedScorer(network, survey, metric, stack) if stack else None
 
 
 class StackedScorer(OutputScorer):
