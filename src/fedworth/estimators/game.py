@@ -14,7 +14,26 @@ from fedworth.results import Provenance
 
 Coalitions = NDArray[np.bool_]  # [coalitions, clients]
 Floats = NDArray[np.float64]
+Integers = NDArray[np.int64]
+# For each coalition, a random number that says where its rows start, and how many they are.
+Windows = Callable[[Coalitions], tuple[Integers, Integers]]
 Utility = Callable[[Coalitions], ArrayLike]
+
+_INHERITED = (
+    "provenance",
+    "batch",
+    "bulk",
+    "divisible",
+    "reads_files",
+    "cost",
+    "jump",
+    "folds",
+    "classes",
+    "sites",
+    "rounds",
+    "NOT_FINITE",
+    "tolerates_non_finite",
+)
 
 
 @dataclass(frozen=True)
@@ -36,6 +55,7 @@ class Game(ABC):
     divisible = True  # whether a batch may be scored in parts without changing a score
     reads_files = False  # while it scores
     cost = 0.0  # about how many arithmetic operations a coalition takes, if known
+    jump = 0.0  # of a `sampled` game: about the most that one row moves a utility on all rows, in one step
     folds = 0
     classes: tuple[int, ...] = ()
     sites: tuple[str, ...] = ()
@@ -51,6 +71,19 @@ class Game(ABC):
         The parts are one for each of `classes`, then of `sites`, then of `rounds`. Estimators are
         linear in the utilities, so every column carries through to the values.
         """
+
+    def sample_rows(self) -> int:
+        """The rows of the test set, if a coalition can be scored on only some of them. Otherwise 0."""
+        return 0
+
+    def sampled(self, windows: Windows) -> "Game":
+        """The same game, with each utility estimated from a window of the `sample_rows`."""
+        raise NotImplementedError
+
+    def inherit(self, game: "Game") -> None:
+        """Take on the traits of a game that this one wraps."""
+        for name in _INHERITED:
+            setattr(self, name, getattr(game, name))
 
     def identity(self) -> str | None:
         """A hash of all that the utilities depend on. With one, a long valuation can resume."""
