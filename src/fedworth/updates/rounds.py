@@ -25,7 +25,7 @@ class RoundIndex:
 
     def shares(self, coalitions: Tensor) -> Tensor:
         """[coalitions, clients present]: each one's part in the mean. All 0 if none is a member."""
-        return normalised(coalitions[:, self.clients] * self.weights)
+        return normalised(coalitions[:, self.clients] * self.weights.to(coalitions.device))
 
     def complete(self, coalitions: Tensor) -> Tensor:
         """Which coalitions hold everyone present, and so took the server's own step."""

@@ -25,6 +25,7 @@ from fedworth.updates.matrix import squared_lengths
 # The output layer settles sooner than those below it. These are their pulls, as parts of κ.
 _HIDDEN_PULL, _OUTPUT_PULL = 0.8, 4 / 3
 _HELD_WEIGHTS = 2**23
+_WORTH_A_GPU = 1000  # coalitions; for fewer, its many small steps are quicker on the CPU
 _ALONG_PATH, _ACROSS_PATH = 128, 384  # dimensions kept of a long run
 
 
@@ -98,6 +99,8 @@ class Replay(OneModelGame):
         walk, overrides = self._walk, self.history.buffers(coalitions)
         if isinstance(walk, ServerWalk):
             return walk.models(coalitions, overrides)
+        if len(coalitions) >= _WORTH_A_GPU:
+            walk = walk.on(torch.device(self.scorer.provenance.device or "cpu"))
         # Each member's weights on its anchors are held for every round, so few coalitions go at once.
         held = (coalitions.double() @ self._anchor_weights_held).cumsum(0) // _HELD_WEIGHTS
         sizes = held.unique_consecutive(return_counts=True)[1].tolist()

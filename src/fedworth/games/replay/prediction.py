@@ -70,13 +70,13 @@ class Predictor:
 
     def moves(self, round_: int, coalitions: Tensor, measure: Measure) -> list[Move]:
         index = self._rounds[round_]
-        shares = torch.zeros(coalitions.shape, dtype=torch.float64)
+        shares = coalitions.new_zeros(coalitions.shape, dtype=torch.float64)
         shares[:, index.clients] = present = index.shares(coalitions)
         pulls = shares.new_tensor(self.pull).expand_as(shares)
         if self._alone is not None:
             pulls = pulls.clone()
-            lone = dominance(present, normalised(index.weights))
-            pulls[:, index.clients] *= 1 - lone * (1 - self._alone[index.clients])
+            lone = dominance(present, normalised(index.weights).to(present))
+            pulls[:, index.clients] *= 1 - lone * (1 - self._alone[index.clients].to(present))
         return [self._move(round_, shares, pulls, measure, cohort) for cohort in self._cohorts[round_]]
 
     def _move(self, round_: int, shares: Tensor, pulls: Tensor, measure: Measure, cohort: _Cohort) -> Move:
@@ -89,7 +89,7 @@ class Predictor:
         weights, distance = _anchor_weights(
             measure(coalitions, anchors), int((anchors < round_).sum()), self.locality
         )
-        pull = (self._longest_pull[cohort.clients] / distance[:, None]).nan_to_num(0)
+        pull = (self._longest_pull[cohort.clients].to(distance) / distance[:, None]).nan_to_num(0)
         pull = pull.minimum(pulls[coalitions[:, None], cohort.clients])
         return Move(
             coalitions,
@@ -102,7 +102,8 @@ class Predictor:
 
 def add_at(table: Tensor, rows: Tensor, columns: Tensor, numbers: Tensor) -> None:
     """`table[rows[:, None], columns] += numbers`, several times quicker."""
-    table.view(-1).scatter_add_(0, (rows[:, None] * table.shape[1] + columns).flatten(), numbers.flatten())
+    cells = rows[:, None] * table.shape[1] + columns.to(rows.device)
+    table.view(-1).scatter_add_(0, cells.flatten(), numbers.flatten())
 
 
 def _anchor_weights(measured: Products, current: int, locality: float) -> tuple[Tensor, Tensor]:
@@ -114,5 +115,5 @@ def _anchor_weights(measured: Products, current: int, locality: float) -> tuple[
     system = products + torch.diag_embed(locality * diagonal + torch.where(ridge > 0, ridge, 1))
     weights = torch.linalg.solve_ex(system, torch.ones_like(diagonal)).result
     weights /= weights.sum(1, keepdim=True)
-    weights[squared == 0] = torch.eye(len(among), dtype=weights.dtype)[current]
+    weights[squared == 0] = torch.eye(len(among))[current].to(weights)
     return weights, ((products * weights[:, None, :]).sum(2) * weights).sum(1).clamp_min(0).sqrt()

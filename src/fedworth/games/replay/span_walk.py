@@ -19,9 +19,13 @@ class SpanWalk:
         self._history, self._vectors, self._predictor = history, vectors, predictor
         self._globals = travelled(history.rounds, vectors)
 
+    def on(self, device: torch.device) -> "SpanWalk":
+        return SpanWalk(self._history, self._vectors.to(device), self._predictor)
+
     def trace(self, coalitions: Tensor) -> Trace:
+        coalitions = coalitions.to(self._vectors.device)
         position, trace = self._vectors.new_zeros(len(coalitions), self._vectors.shape[1]), []
-        on_track = torch.ones(len(coalitions), dtype=torch.bool)
+        on_track = coalitions.new_ones(len(coalitions))
         for round_, index in enumerate(self._history.rounds):
             # A coalition that has lacked nobody so far retraces the run.
             on_track = on_track & index.complete(coalitions)
@@ -35,7 +39,7 @@ class SpanWalk:
     def coefficients(self, trace: Trace, pull: float) -> Tensor:
         """Where the moves lead if their pulls are `pull` times as strong."""
         count, steps = len(trace[0][0]), [index.step for index in self._history.rounds]
-        coefficients = self._history.initial(count)
+        coefficients = self._history.initial(count).to(self._vectors.device)
         on_globals, kept = coefficients.new_zeros(count, len(steps)), coefficients.new_ones(count, 1)
         # Backwards, since each round's pull keeps only a part of all that came before it.
         for step, (retraced, moves) in zip(reversed(steps), reversed(trace), strict=True):
@@ -49,7 +53,7 @@ class SpanWalk:
             kept *= 1 - pulled
         # A round's global model holds the steps of all rounds before it.
         coefficients[:, steps] += on_globals.sum(1, keepdim=True) - on_globals.cumsum(1)
-        return coefficients
+        return coefficients.cpu()
 
     def _products(self, round_: int, offsets: Tensor, coalitions: Tensor, anchors: Tensor) -> Products:
         offsets, paths = offsets.index_select(0, coalitions), self._globals[anchors] - self._globals[round_]
