@@ -211,7 +211,7 @@ class PerceptronScorer(OutputScorer):
 
     def _tensors(self, models: ModelBatch, keys: list[str], origin: Tensor | None = None) -> State:
         """Stacked tensors on the device. One that training never changed is the network's own."""
-        stacked = {key: stack.to(self.network.device) for key, stack in models.stacked(keys).items()}
+        stacked = models.stacked(keys, self.network.device)
         for key in set(keys) - stacked.keys():
             fixed = self.network.tensors[key].expand(len(models), *self.network.tensors[key].shape)
             stacked[key] = (
