@@ -135,3 +135,9 @@ def test_retraining_on_tensor_cores_gives_the_same_values(monkeypatch):
 def test_one_seed_fixes_a_convolutional_run(tmp_path):
     federation = federate("digits", "iid", 3, "cnn", Training(rounds=2, epochs=2, rate=0.1))
     assert len({federation.record(tmp_path / name).fingerprint for name in "ab"}) == 1
+
+
+@pytest.mark.parametrize("present", [None, lambda client, round_: (ord(client) + round_) % 3])
+def test_many_coalitions_are_replayed_on_the_card_as_on_the_cpu(tmp_path, present):
+    trained = federations.train(federations.perceptron(), "abcdefghijk", present=present)
+    check_devices(trained.record(tmp_path / "run"), trained.model, TEST, "log-loss", estimator="exact")

@@ -138,7 +138,7 @@ class StackedScorer(OutputScorer):
         if min(self._at_once, len(models)) < 2:
             yield from super().blocks(models)
             return
-        weights = {key: stack.to(self.task.device) for key, stack in models.stacked().items()}
+        weights = models.stacked(device=self.task.device)
         for start in range(0, len(models), self._at_once):
             group = slice(start, start + self._at_once)
             part = {key: stack[group] for key, stack in weights.items()}
