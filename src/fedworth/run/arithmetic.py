@@ -1,4 +1,4 @@
-"""PyTorch's process-wide switches that trade float32's precision, or repeatability, for speed."""
+"""PyTorch's process-wide state that decides how precise a result is, and whether it repeats."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -43,6 +43,17 @@ def tf32_products() -> Iterator[None]:
     """Matrix products on a GPU's tensor cores: factors keep three digits, and sums stay in float32."""
     with ExitStack() as undo:
         _switch(undo, _BACKENDS.cuda.matmul, "fp32_precision", "tf32")
+        yield
+
+
+@contextmanager
+def seeded(device: torch.device, seed: int) -> Iterator[None]:
+    """Fixed draws on the CPU and on `device`. The caller's own are left as they were, and other GPUs alone."""
+    with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):
+        torch.default_generator.manual_seed(seed)
+        if device.type == "cuda":
+            with torch.cuda.device(device):
+                torch.cuda.manual_seed(seed)
         yield
 
 

@@ -6,6 +6,7 @@ import torch
 from torch import nn
 
 from fedworth.errors import FedworthError
+from fedworth.run.arithmetic import seeded
 from fedworth.scoring.inputs import Inputs
 from fedworth.scoring.perceptron.tracing import trace_perceptron
 from fedworth.simulation.datasets import Examples
@@ -44,7 +45,7 @@ def _candidates(module: nn.Module, data: Examples, training: Training) -> Iterat
     inputs, labels = data
     parameters = dict(module.named_parameters())
     batches = [Inputs((inputs[:rows],)) for rows in (training.batch, 3)]
-    with torch.random.fork_rng():
+    with seeded(inputs.device, 0):
         perceptron = trace_perceptron(
             lambda batch: module(*batch.map(torch.clone)), parameters, batches, parameters
         )

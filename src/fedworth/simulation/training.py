@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from fedworth.errors import FedworthError, choose, refusing, whole_number
+from fedworth.run.arithmetic import seeded
 from fedworth.run.servers import Other, as_rule
 from fedworth.run.states import State, full_precision
 from fedworth.scoring.module.network import private_copy
@@ -91,15 +92,15 @@ class PlainTrainer(Trainer):
 
     def __init__(self, module: nn.Module, data: Examples, training: Training, loss: Loss) -> None:
         self._module, self._data, self._training, self._loss = module.train(), data, training, loss
+        self._device = data[0].device
 
     def train(self, jobs: Sequence[Job]) -> Iterator[State]:
         for job in jobs:
             trained = {key: torch.empty_like(stack) for key, stack in job.models.items()}
             for index in range(len(job)):
                 self._module.load_state_dict({key: stack[index] for key, stack in job.models.items()})
-                with full_precision(), torch.random.fork_rng(), refusing("Training failed", Exception):
-                    order = self._trainable(job.order).to(self._data[0].device)
-                    torch.manual_seed(job.seed)
+                with full_precision(), seeded(self._device, job.seed), refusing("Training failed", Exception):
+                    order = self._trainable(job.order).to(self._device)
                     step = descent(self._module.parameters(), self._batch_loss, self._data, self._training)
                     for rows in minibatches(order, self._training.batch):
                         step(rows)
@@ -116,7 +117,7 @@ class PlainTrainer(Trainer):
     def _needs_two_rows(self) -> bool:
         """BatchNorm cannot train on a single value for each channel."""
         try:
-            with torch.random.fork_rng(), torch.no_grad():
+            with seeded(self._device, 0), torch.no_grad():
                 private_copy(self._module)(self._data[0][:1].clone())
         except ValueError:
             return True
