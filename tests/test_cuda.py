@@ -70,7 +70,15 @@ def test_outputs_for_each_pixel(tmp_path, metric):
 
 @pytest.mark.parametrize("build", [*STACKABLE, Recurrent])
 def test_models_are_stacked_where_they_can_be(tmp_path, build):
-    assert isinstance(played(build, tmp_path).scorer, StackedScorer) == (build in STACKABLE)
+    assert isinstance(played(build, tmp_path, "cuda").scorer, StackedScorer) == (build in STACKABLE)
+
+
+@pytest.mark.parametrize("build", [*STACKABLE, Recurrent])
+def test_a_model_costs_the_same_on_both_devices(tmp_path, build):
+    """Or `auto` could pick another estimator where the result is verified."""
+    on_cpu, on_gpu = (played(build, tmp_path / device, device) for device in ("cpu", "cuda"))
+    assert on_gpu.cost == on_cpu.cost
+    assert fedworth.shapley(on_gpu).utilities == pytest.approx(fedworth.shapley(on_cpu).utilities, abs=1e-5)
 
 
 def test_tf32_is_set_aside(tmp_path, request):

@@ -7,7 +7,9 @@ from torch import nn
 import fedworth
 from fedworth.run.arithmetic import float32_arithmetic
 from fedworth.scoring import stacked
+from fedworth.scoring.setup import ScoringInputs
 from fedworth.scoring.stacked import Stack, StackedScorer
+from fedworth.valuation import make_game
 from tests import federations
 from tests.federations import CLASSES, FEATURES, TEST
 
@@ -27,6 +29,12 @@ def batch_norm():
 def attending():
     layer = nn.TransformerEncoderLayer(4, 2, 8, dropout=0, batch_first=True)
     return nn.Sequential(nn.Unflatten(1, (5, 4)), layer, nn.Flatten(), nn.Linear(FEATURES, CLASSES))
+
+
+def frozen_below():
+    model = batch_norm()
+    model[1].requires_grad_(False)
+    return model
 
 
 class Tied(nn.Module):
@@ -59,13 +67,14 @@ class Recurrent(nn.Module):
         return self.head(self.cells(x.view(-1, 5, 4))[0][:, -1])
 
 
-STACKABLE = [convolutional, batch_norm, attending, Tied]
+STACKABLE = [convolutional, batch_norm, attending, frozen_below, Tied]
 
 
-def played(build, folder, metric="log-loss"):
+def played(build, folder, device="cpu"):
     torch.manual_seed(0)
     trained = federations.train(build(), "abc", rounds=2)
-    return federations.game(trained.record(folder / "run"), trained.model, TEST, metric=metric)
+    inputs = ScoringInputs(trained.model, TEST, metric="log-loss", device=device)
+    return make_game(fedworth.Run(trained.record(folder / "run")), inputs)
 
 
 def checked(scorer):
