@@ -14,7 +14,7 @@ class Lane:
 
     def __init__(self, device: torch.device) -> None:
         self._device, self._stream = device, torch.cuda.Stream(device)
-        self._graph: torch.cuda.CUDAGraph | None = None  # the last one, whose memory the next takes over
+        self._first: torch.cuda.CUDAGraph | None = None  # kept, so that later graphs can use its memory
 
     @contextmanager
     def entered(self) -> Iterator[None]:
@@ -43,10 +43,10 @@ class Lane:
     def _record(self, step: Step, slot: Tensor) -> torch.cuda.CUDAGraph:
         # torch.cuda.graph() would wait for every other lane.
         graph = torch.cuda.CUDAGraph()
-        graph.capture_begin(self._graph.pool() if self._graph else None, capture_error_mode="thread_local")
+        graph.capture_begin(self._first.pool() if self._first else None, capture_error_mode="thread_local")
         try:
             step(slot)
         finally:
             graph.capture_end()
-        self._graph = graph
+        self._first = self._first or graph
         return graph
