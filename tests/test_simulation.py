@@ -94,7 +94,9 @@ def test_quick_trainers_give_the_plain_trainers_models(monkeypatch, build, setti
     torch.manual_seed(0)
     model, members = build(), np.array([[i >> bit & 1 for bit in range(3)] for i in range(8)], bool)
     quick, plain = (Federation(model, CLIENTS, TEST, Training(**SHORT | settings)) for _ in range(2))
-    assert quick.trainer.name == trainer
+    assert quick.trainer.name == (
+        "stacked" if trainer == "compiled" and quick.device.type == "cuda" else trainer
+    )
     monkeypatch.setattr(trainers, "_candidates", lambda *_: [])
     for game in (Retrain, Pooled):
         torch.testing.assert_close(
