@@ -12,7 +12,7 @@ from fedworth.scoring.stacked import StackedScorer
 from fedworth.simulation import Federation, Pooled, Retrain, Training, federate, stacked
 from tests import federations
 from tests.federations import CLASSES, FEATURES, TEST
-from tests.test_stacked import STACKABLE, Recurrent, played
+from tests.test_stacked import SAMPLED, STACKABLE, Recurrent, played, sampled_task
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
 OF_CLASSES = [name for name, spec in METRICS.items() if spec.kind == "classes"]
@@ -79,6 +79,11 @@ def test_a_model_costs_the_same_on_both_devices(tmp_path, build):
     on_cpu, on_gpu = (played(build, tmp_path / device, device) for device in ("cpu", "cuda"))
     assert on_gpu.cost == on_cpu.cost
     assert fedworth.shapley(on_gpu).utilities == pytest.approx(fedworth.shapley(on_cpu).utilities, abs=1e-5)
+
+
+@pytest.mark.parametrize(("task", "metric"), SAMPLED)
+def test_sampled_rows(tmp_path, task, metric):
+    check_devices(*sampled_task(task, tmp_path), metric, estimator="sampled-rows", precision=0.5)
 
 
 def test_tf32_is_set_aside(tmp_path, request):

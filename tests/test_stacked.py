@@ -6,9 +6,13 @@ from torch import nn
 
 import fedworth
 from fedworth.run.arithmetic import float32_arithmetic
-from fedworth.scoring import stacked
+from fedworth.scoring import setup
+from fedworth.scoring.module import stack as stacking
+from fedworth.scoring.module.stack import Stack
+from fedworth.scoring.reading import IGNORED
+from fedworth.scoring.sampling.picked import RowRunner
 from fedworth.scoring.setup import ScoringInputs
-from fedworth.scoring.stacked import Stack, StackedScorer
+from fedworth.scoring.stacked import StackedScorer
 from fedworth.valuation import make_game
 from tests import federations
 from tests.federations import CLASSES, FEATURES, TEST
@@ -111,8 +115,83 @@ def test_models_go_in_turn_when_the_card_is_full(tmp_path, monkeypatch):
     stack, weights = checked(scorer), scorer.survey.models.stacked()
     own = scorer.test.batches[0].inputs.map(lambda rows: rows[:60].view(2, 30, -1))
     together = stack.on_own_rows(weights, own)
-    monkeypatch.setattr(stacked, "functional_call", full)
+    monkeypatch.setattr(stacking, "functional_call", full)
     torch.testing.assert_close(stack.on_own_rows(weights, own), together)
+
+
+def classes():
+    return convolutional(), lambda rows: federations.blobs(rows, rows), nn.functional.cross_entropy
+
+
+def tokens():
+    def lines(rows):
+        codes = torch.randint(9, (rows, 6))
+        return codes, (codes + torch.randint(2, codes.shape)).masked_fill(codes == 0, IGNORED)
+
+    model = nn.Sequential(nn.Embedding(9, 8), nn.Tanh(), nn.Linear(8, 10))
+    return model, lines, lambda outputs, labels: nn.functional.cross_entropy(outputs.mT, labels)
+
+
+def pixels():
+    def images(rows):
+        inputs = torch.randn(rows, 2, 5, 5)
+        return inputs, (inputs + torch.randn_like(inputs) > 0.3).float()
+
+    model = nn.Sequential(nn.Conv2d(2, 4, 3, padding=1), nn.ReLU(), nn.Conv2d(4, 2, 1))
+    return model, images, nn.functional.binary_cross_entropy_with_logits
+
+
+SAMPLED = [
+    *((classes, metric) for metric in ("accuracy", "auroc")),
+    *((tokens, metric) for metric in ("accuracy", "log-loss", "macro-f1")),
+    *((pixels, metric) for metric in ("dice", "brier", "r2")),
+]
+
+
+def sampled_task(task, folder):
+    """A run, its model and a test set whose blocks of rows differ in size."""
+    torch.manual_seed(0)
+    model, examples, loss = task()
+    data = {client: examples(100 + 40 * client) for client in range(4)}
+    return (
+        federations.train(model, rounds=2, data=data, loss=loss).record(folder / "run"),
+        model,
+        examples(493),
+    )
+
+
+@pytest.mark.parametrize("room", [2**27, 2**18])
+@pytest.mark.parametrize(("task", "metric"), SAMPLED)
+def test_stacked_models_on_their_own_rows_score_as_they_do_one_by_one(
+    tmp_path, monkeypatch, task, metric, room
+):
+    def scorer(network, survey, spec):
+        stack = Stack.checked(network, survey.models, survey.task.test.batches[0])
+        made = StackedScorer(network, survey, spec, stack)
+        monkeypatch.setattr(stacking, "room_on", lambda _: room)
+        return made
+
+    given, options = sampled_task(task, tmp_path), {"estimator": "sampled-rows", "precision": 0.5}
+    expected = fedworth.value(*given, metric=metric, device="cpu", **options)
+    monkeypatch.setattr(setup, "stacked_scorer", scorer)
+    for plain in ("by_row", "sums"):
+        monkeypatch.setattr(RowRunner, plain, None)
+    found = fedworth.value(*given, metric=metric, device="cpu", **options)
+    assert found.row_spreads == pytest.approx(expected.row_spreads, rel=1e-3)
+    assert found.utilities == pytest.approx(expected.utilities, abs=1e-5)
+
+
+def test_a_broken_model_spoils_only_its_own_sums(tmp_path):
+    run, model, test = sampled_task(tokens, tmp_path)
+    plain = make_game(fedworth.Run(run), ScoringInputs(model, test, device="cpu")).scorer
+    stacked = StackedScorer(plain.model, plain.survey, plain.spec, checked(plain))
+    models, rows = plain.survey.models[torch.tensor([0, 1, 1])], torch.arange(30).split(10)
+    models.coefficients[1] = torch.nan
+    expected, found = (
+        torch.cat([*each.runner().sums(each.metric, models, rows)]) for each in (plain, stacked)
+    )
+    assert found.isnan().any(1).tolist() == [False, True, False]
+    torch.testing.assert_close(found, expected, equal_nan=True)
 
 
 @pytest.mark.parametrize("newer", [False, True])

@@ -48,7 +48,7 @@ def tf32_products() -> Iterator[None]:
 
 @contextmanager
 def seeded(device: torch.device, seed: int) -> Iterator[None]:
-    """Fixed draws on the CPU and on `device`. The caller's own are left as they were, and other GPUs alone."""
+    """Fixed draws on the CPU and on `device`. It restores the caller's, and touches no other GPU."""
     with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):
         torch.default_generator.manual_seed(seed)
         if device.type == "cuda":

@@ -120,9 +120,11 @@ class OutputScorer:
         """Estimates scores from a few rows, where that is sound. It runs `count` references in full."""
         if not self.spec.built_in:
             return None
-        runner = RowRunner(self.model, self.task)
-        sampler = RowSampler(runner, self.metric, self.survey, self.scores, references, count)
+        sampler = RowSampler(self.runner(), self.metric, self.survey, self.scores, references, count)
         return sampler if sampler.is_sound() else None
+
+    def runner(self) -> RowRunner:
+        return RowRunner(self.model, self.task)
 
     def _outputs(self, number: int) -> Tensor:
         return self.task.layout.aligned(self.model(self.test.batches[number])).to(self.task.dtype)

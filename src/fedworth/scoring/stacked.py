@@ -1,128 +1,30 @@
-"""Running a module with many sets of weights at once, which keeps a GPU busy on a small model."""
+"""Scoring small models many at a time, since one alone leaves a GPU idle."""
 
 import copy
-import warnings
-from collections.abc import Iterator
-from itertools import chain
+from collections.abc import Iterator, Sequence
+from functools import cached_property
 
 import torch
-from torch import Tensor, nn
-from torch.func import functional_call, vmap
+from torch import Tensor
 
-from fedworth.errors import FedworthError
 from fedworth.run.states import State
-from fedworth.scoring.base import OutputScorer
+from fedworth.scoring.base import STACKED_NUMBERS, OutputScorer
 from fedworth.scoring.blocks import Block
 from fedworth.scoring.inputs import Batch, Inputs
-from fedworth.scoring.metrics import MetricSpec
-from fedworth.scoring.model import agree, by_row
+from fedworth.scoring.metrics import Metric, MetricSpec
 from fedworth.scoring.module.network import Network
-from fedworth.scoring.module.op_recorder import OpRecorder
+from fedworth.scoring.module.stack import Stack
+from fedworth.scoring.sampling.picked import RowRunner
 from fedworth.scoring.survey import Survey
+from fedworth.scoring.task import Task
 from fedworth.updates import ModelBatch
 
-_MOST_NUMBERS = 2**30
-_BYTES_PER_NUMBER = 32  # of a card's memory: the numbers themselves take an eighth of it
-
-
-def room_on(device: torch.device) -> int:
-    """How many numbers to work on at once. It ignores what is free now, so that a call repeats exactly."""
-    if device.type != "cuda":
-        return _MOST_NUMBERS // 8
-    return min(_MOST_NUMBERS, int(torch.cuda.get_device_properties(device).total_memory) // _BYTES_PER_NUMBER)
-
-
-class Stack:
-    """Takes `weights` stacked under the run's keys, and gives outputs [models, rows, ...]."""
-
-    def __init__(self, network: Network, sample: Batch) -> None:
-        self._network, self._forward = network, _Forward(network)
-        own = chain(self._forward.named_parameters(), self._forward.named_buffers())
-        names = {id(tensor): name for name, tensor in own}
-        self._names = {key: names[id(tensor)] for key, tensor in network.tensors.items()}
-        with network.fixed_randomness(), OpRecorder() as recorder:
-            network(sample)
-        made = sum(shape.numel() for call in recorder.calls for shape in call.made)
-        self._numbers_per_input = made / max(1, sum(tensor.numel() for tensor in sample.inputs))
-
-    @classmethod
-    def checked(cls, network: Network, models: ModelBatch, batch: Batch) -> "Stack | None":
-        """None unless two `models` together give what each gives alone, on the same rows and on their own."""
-        if network.prepares_for_eval or not batch.divisible:
-            return None
-        weights, sample = models.stacked(), batch.first(8)
-        own = sample.inputs.map(lambda rows: torch.stack([rows, rows.flip(0)]))
-        try:
-            stack = cls(network, sample)
-            for inputs, axis in ((sample.inputs, None), (own, 0)):
-                found = stack._together(weights, inputs, axis)
-                if not all(map(agree, found, stack._in_turn(weights, inputs, axis))):
-                    return None
-        except Exception:  # as when it is random, or branches on a tensor's value
-            return None
-        return stack
-
-    def at_once(self, inputs: Inputs) -> int:
-        """How many models fit, if each is given that much."""
-        numbers = self._numbers_per_input * sum(tensor.numel() for tensor in inputs)
-        return int(room_on(self._network.device) // max(1, numbers))
-
-    def __call__(self, weights: State, inputs: Inputs) -> Tensor:
-        """Every model on the same `inputs`. They should be no more than `at_once`."""
-        return self._run(weights, inputs, None)
-
-    def on_own_rows(self, weights: State, inputs: Inputs) -> Tensor:
-        """Each model on its part of `inputs`, [models, rows, ...]."""
-        return self._run(weights, inputs, 0)
-
-    def _run(self, weights: State, inputs: Inputs, axis: int | None) -> Tensor:
-        try:
-            return self._together(weights, inputs, axis)
-        except (FedworthError, RuntimeError):  # as when another program holds the card's memory
-            pass
-        return self._in_turn(weights, inputs, axis)
-
-    @torch.no_grad()
-    def _together(self, weights: State, inputs: Inputs, axis: int | None) -> Tensor:
-        def one(state: State, tensors: list[Tensor]) -> Tensor:
-            outputs = functional_call(self._forward, state, (inputs.holding(tensors),))
-            return by_row(outputs, len(tensors[0]))
-
-        named = {self._names[key]: stack.to(self._network.tensors[key]) for key, stack in weights.items()}
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "There is a performance drop")  # one call runs model by model
-            outputs: Tensor = vmap(one, in_dims=(0, axis))(named, list(inputs))
-        return outputs
-
-    def _in_turn(self, weights: State, inputs: Inputs, axis: int | None) -> Tensor:
-        outputs = []
-        for index in range(len(next(iter(weights.values())))):
-            own = inputs if axis is None else inputs.holding([tensor[index] for tensor in inputs])
-            self._network.load({key: stack[index] for key, stack in weights.items()})
-            with torch.no_grad():
-                outputs.append(by_row(self._network.forward(own), len(next(iter(own)))).clone())
-        return torch.stack(outputs)
-
-
-class _Forward(nn.Module):
-    """The network's tensors in other layers, since what a layer keeps of a stacked run is of no use later."""
-
-    def __init__(self, network: Network) -> None:
-        super().__init__()
-        tensors = chain(network.module.parameters(), network.module.buffers())
-        self._network = copy.copy(network)
-        self._network.module = self.module = copy.deepcopy(network.module, {id(t): t for t in tensors})
-        for layer in self.module.modules():
-            if isinstance(layer, nn.TransformerEncoderLayer):
-                layer.activation_relu_or_gelu = 0  # or it makes one fused call, which cannot be stacked
-
-    def forward(self, inputs: Inputs) -> Tensor:
-        return self._network.forward(inputs)
+_MOST_PARAMETERS = 2**22  # that differ between models
 
 
 def stacked_scorer(network: Network, survey: Survey, metric: MetricSpec) -> "StackedScorer | None":
     """The stacked scorer, on a GPU. A CPU is kept busy by one model."""
-    if network.device.type != "cuda":
+    if network.device.type != "cuda" or survey.models.matrix.parameters > _MOST_PARAMETERS:
         return None
     stack = Stack.checked(network, survey.models, survey.task.test.batches[0])
     return StackedScorer(network, survey, metric, stack) if stack else None
@@ -131,20 +33,91 @@ def stacked_scorer(network: Network, survey: Survey, metric: MetricSpec) -> "Sta
 class StackedScorer(OutputScorer):
     def __init__(self, network: Network, survey: Survey, metric: MetricSpec, stack: Stack) -> None:
         super().__init__(network, survey, metric)
-        self.stack = stack
-        self._at_once = min(stack.at_once(batch.inputs) for batch in self.test.batches)
+        self._stack, self._at_once = stack, min(stack.at_once(batch.inputs) for batch in self.test.batches)
 
     def blocks(self, models: ModelBatch) -> Iterator[Block]:
         if min(self._at_once, len(models)) < 2:
             yield from super().blocks(models)
             return
-        weights = models.stacked(device=self.task.device)
-        for start in range(0, len(models), self._at_once):
-            group = slice(start, start + self._at_once)
-            part = {key: stack[group] for key, stack in weights.items()}
-            outputs = (self._aligned(self.stack(part, batch.inputs)) for batch in self.test.batches)
+        for group, weights in _groups(models, self._at_once, self.task.device):
+            outputs = (_aligned(self._stack(weights, batch.inputs), self.task) for batch in self.test.batches)
             yield from self._blocks_of(group, outputs)
 
-    def _aligned(self, outputs: Tensor) -> Tensor:
-        aligned = self.task.layout.aligned(outputs.flatten(0, 1)).to(self.task.dtype)
-        return aligned.reshape(*outputs.shape[:2], *aligned.shape[1:])
+    def runner(self) -> RowRunner:
+        stacked = StackedRunner(self, self._stack)
+        return stacked if self._at_once > 1 and stacked.has_one_pool else super().runner()
+
+
+class StackedRunner(RowRunner):
+    """Each model of a stack gets its own rows, gathered from one tensor."""
+
+    def __init__(self, scorer: OutputScorer, stack: Stack) -> None:
+        super().__init__(scorer.model, scorer.task)
+        self._stack = stack
+
+    @property
+    def has_one_pool(self) -> bool:
+        return len(self._pools) == 1
+
+    def by_row(self, models: ModelBatch, rows: Tensor) -> Tensor:
+        found = []
+        for group, weights in _groups(models, self._at_once(rows.shape[1]), self.task.device):
+            parts = [outputs.reshape(*own.shape, -1) for own, outputs in self._run(weights, rows[group])]
+            found.append(torch.cat(parts, dim=1).mT)
+        return torch.cat(found).contiguous()
+
+    def sums(self, metric: Metric, models: ModelBatch, rows: Sequence[Tensor]) -> Iterator[Tensor]:
+        models = models if len(models) == len(rows) else models[torch.zeros(len(rows), dtype=torch.int64)]
+        lengths = torch.tensor(list(map(len, rows)))
+        at_once = min(self._at_once(int(lengths.max())), STACKED_NUMBERS // 8 // metric.new_state(1).numel())
+        for group, weights in _groups(models, at_once, self.task.device):
+            states = metric.new_state(len(lengths[group]))
+            for length in lengths[group].unique():
+                alike = (lengths[group] == length).nonzero().flatten()
+                chosen = torch.stack([rows[group.start + model] for model in alike.tolist()])
+                parts = self._run({key: stack[alike] for key, stack in weights.items()}, chosen)
+                states[alike] = sum(self._side_by_side(metric, *part) for part in parts)
+            yield from states.split(1)
+
+    def _side_by_side(self, metric: Metric, rows: Tensor, outputs: Tensor) -> Tensor:
+        """A metric takes all models on the same rows. So these pass for one, with a set of groups each."""
+        count, layout, wide = len(rows), self.task.layout, copy.copy(metric)
+        shifts = (metric.groups.max() + 1) * torch.arange(count, device=rows.device)
+        wide.groups = (metric.groups[rows] + shifts[:, None]).flatten()
+        wide.state_shape = (*metric.state_shape[:-1], count * metric.state_shape[-1])
+        state, broken = wide.new_state(1), ~outputs.flatten(1).sum(1).isfinite()
+        outputs[broken] = 0
+        labelled = Batch(Inputs(), self._labels[rows.flatten()])
+        for part, targets in layout.chunks(labelled, layout.by_item(outputs.flatten(0, 1)[None]), 0):
+            wide.update(state, part, targets)
+        states: Tensor = state[0].unflatten(-1, (count, -1)).movedim(-2, 0)
+        states[broken] = torch.nan
+        return states
+
+    def _run(self, weights: State, rows: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+        """Parts of `rows`, [models, rows], each with its outputs."""
+        inputs = self._pools[0].rows.inputs
+        for part in rows.to(self.task.device).split(max(1, self._at_once(len(rows))), dim=1):
+            own = inputs.holding([tensor[part.to(tensor.device)] for tensor in inputs])
+            yield part, _aligned(self._stack.on_own_rows(weights, own), self.task)
+
+    def _at_once(self, rows: int) -> int:
+        """How many models fit with that many rows each, or the other way round."""
+        return self._stack.at_once(self._pools[0].rows.first(1).inputs) // rows
+
+    @cached_property
+    def _labels(self) -> Tensor:
+        return self._pools[0].rows.labels.to(self.task.device)
+
+
+def _groups(models: ModelBatch, most: int, device: torch.device) -> Iterator[tuple[slice, State]]:
+    size = max(1, min(most, STACKED_NUMBERS // max(1, models.matrix.parameters)))
+    for start in range(0, len(models), size):
+        group = slice(start, start + size)
+        yield group, models[group].stacked(device=device)
+
+
+def _aligned(outputs: Tensor, task: Task) -> Tensor:
+    """`layout.aligned`, for each model."""
+    aligned = task.layout.aligned(outputs.flatten(0, 1)).to(task.dtype)
+    return aligned.reshape(*outputs.shape[:2], *aligned.shape[1:])

@@ -14,8 +14,8 @@ from fedworth.games.model_game import ModelGame
 from fedworth.policy.terms import as_baseline
 from fedworth.run.states import State, full_precision
 from fedworth.scoring.metrics import MetricChoice
+from fedworth.scoring.module.stack import room_on
 from fedworth.scoring.setup import ScoringInputs, ScoringSetup
-from fedworth.scoring.stacked import room_on
 from fedworth.simulation.aggregation import Aggregator
 from fedworth.simulation.federation import Federation
 from fedworth.updates import ModelBatch

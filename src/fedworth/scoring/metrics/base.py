@@ -48,6 +48,7 @@ class Metric(ABC):
 
     def __init__(self, task: Task) -> None:
         self.task, self.fold_count = task, task.test.fold_count
+        self.groups = task.folds  # for each row, which part of the state's last axis its sums go to
         # float32 cannot count the voxels of a test set.
         self.state_dtype = task.dtype if task.layout.one_item else torch.float64
 

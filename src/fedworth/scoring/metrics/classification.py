@@ -87,7 +87,7 @@ class ItemMean(Classification):
         self.add(state, self.measure(outputs, labels), targets)
 
     def add(self, state: Tensor, values: Tensor, targets: Targets) -> None:
-        cells = self.task.folds[targets.rows] * self._width
+        cells = self.groups[targets.rows] * self._width
         cells = cells if self._pooled else cells + self.outcome(targets.labels, targets)
         add_to(state, cells.flatten(), values.flatten(1))
 

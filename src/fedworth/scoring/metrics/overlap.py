@@ -16,7 +16,7 @@ class Overlap(Classification):
 
     def __init__(self, task: Task, groups: Tensor) -> None:
         super().__init__(task)
-        self._groups, self._width = groups, self.outcomes + 1
+        self.groups, self._width = groups, self.outcomes + 1
         self.state_shape = (2, (int(groups.max()) + 1) * self._width)
         truth = self.new_state(1)
         for targets in task.targets():
@@ -28,7 +28,7 @@ class Overlap(Classification):
 
     def update_reduced(self, state: Tensor, guesses: Tensor, targets: Targets) -> None:
         guesses = guesses.long()
-        cells = (self.outcome(guesses, targets) + self._groups[targets.rows] * self._width).flatten(1)
+        cells = (self.outcome(guesses, targets) + self.groups[targets.rows] * self._width).flatten(1)
         add_to(state[:, 0], cells, (guesses == targets.labels).flatten(1))
         add_to(state[:, 1], cells, cells.new_ones(1).expand_as(cells))
 

@@ -31,7 +31,7 @@ class MeanSquare(Metric):
         self.add(state, self.error(outputs.sub_(targets.labels.to(outputs))), targets)
 
     def add(self, state: Tensor, values: Tensor, targets: Targets) -> None:
-        add_to(state.flatten(0, 1), self.task.folds[targets.rows], values.flatten(0, 1))
+        add_to(state.flatten(0, 1), self.groups[targets.rows], values.flatten(0, 1))
 
     def sums(self, state: Tensor) -> Tensor:
         """[models, 1 + folds, channels]"""

@@ -5,21 +5,21 @@ all rows. The nearer the stand-in, the fewer rows that takes.
 """
 
 import math
-from functools import reduce
 from itertools import islice
 
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
-from fedworth.run.states import State
 from fedworth.scoring.metrics import Metric
+from fedworth.scoring.metrics.base import add_to
 from fedworth.scoring.sampling.picked import RowRunner
 from fedworth.scoring.test_set import FOLDS
 from fedworth.updates import ModelBatch
 
 _LEAST_FIT_ROWS, _OUTPUTS_PER_COEFFICIENT = 32, 8
 _RIDGE = 1e-4  # the references can be nearly alike
-_CACHED_NUMBERS = 2**20
+_CACHED_NUMBERS = {"cpu": 2**20, "cuda": 2**24}
 
 
 class FinalControl:
@@ -31,38 +31,26 @@ class FinalControl:
     def __init__(self, runner: RowRunner, metric: Metric, final: ModelBatch) -> None:
         self._runner, self._metric, self._task = runner, metric, runner.task
         self._blocks = self._task.test.shuffled.tensor_split(max(1, self._task.test.rows // FOLDS))
-        runner.model.load(next(final.each(self._task.device)))
-        self._by_block = [self._sums(block).to_sparse() for block in self._blocks]
-        self._whole = reduce(Tensor.add_, self._by_block, metric.new_state(1))
+        self._whole, cells, sums = metric.new_state(1), [], []
+        for state in runner.sums(metric, final, self._blocks):
+            self._whole += state
+            cells.append(state.flatten().nonzero().flatten())
+            sums.append(state.flatten()[cells[-1]])
+        self._cells, self._sums = (pad_sequence(each, batch_first=True) for each in (cells, sums))
 
     def scores(self, models: ModelBatch, draws: Tensor, length: int) -> Tensor:
         """Each model's, from `length` rows that start where its random number says."""
         count = math.ceil(length / FOLDS)
-        windows = ((draws[:, None] + torch.arange(count)) % len(self._blocks)).tolist()
-        states, found = map(self._replaced, models.each(self._task.device), windows), []
-        while group := list(islice(states, max(1, _CACHED_NUMBERS // self._whole.numel()))):
-            replaced = torch.cat(group)
+        windows, found = (draws[:, None] + torch.arange(count)) % len(self._blocks), []
+        rows = [torch.cat([self._blocks[block] for block in window]) for window in windows.tolist()]
+        states, numbers = self._runner.sums(self._metric, models, rows), count * self._cells.shape[1]
+        for group in windows.split(_fitting(max(self._whole.numel(), numbers), self._task.device)):
+            # The final model's state, with each model's outputs in its own blocks.
+            replaced = torch.cat(list(islice(states, len(group)))).add_(self._whole)
+            add_to(replaced.flatten(1), self._cells[group].flatten(1), -self._sums[group].flatten(1))
             scores = self._metric.extrapolated(self._whole, replaced, len(self._blocks) / count)
             found.append(scores.where(replaced.flatten(1).sum(1, keepdim=True).isfinite(), torch.nan))
         return torch.cat(found)
-
-    def _replaced(self, weights: State, window: list[int]) -> Tensor:
-        """The final model's state, with this model's outputs in those blocks."""
-        self._runner.model.load(weights)
-        state = self._sums(torch.cat([self._blocks[block] for block in window])).add_(self._whole)
-        return reduce(Tensor.sub_, (self._by_block[block] for block in window), state)
-
-    def _sums(self, rows: Tensor) -> Tensor:
-        """The loaded model's state over those rows alone. It is NaN if an output is not finite."""
-        state: Tensor = self._metric.new_state(1)
-        for batch, places in self._runner.picked(rows):
-            outputs = self._task.layout.by_item(self._runner.outputs(batch)[None])
-            if not outputs.sum().isfinite():
-                return state.fill_(torch.nan)
-            owners = rows[places].to(self._task.device)
-            for part, targets in self._task.layout.chunks(batch, outputs, 0):
-                self._metric.update(state, part, targets._replace(rows=owners[targets.rows - batch.start]))
-        return state
 
 
 class FittedControl:
@@ -87,7 +75,7 @@ class FittedControl:
         """Each model's, from `length` rows that start where its random number says."""
         rows = self._task.test.shuffled[(draws[:, None] + torch.arange(length)) % self._task.test.rows]
         outputs = self._runner.by_row(models, torch.cat([self._fit_rows.expand(len(rows), -1), rows], dim=1))
-        broken, size = _clear_broken(outputs), max(1, _CACHED_NUMBERS // self._features[0].numel())
+        broken, size = _clear_broken(outputs), _fitting(self._features[0].numel(), outputs.device)
         scores = map(self._estimated, outputs.split(size), rows.to(outputs.device).split(size))
         return torch.cat(list(scores)).cpu().masked_fill_(broken, torch.nan)
 
@@ -124,6 +112,11 @@ class FittedControl:
         state: Tensor = self._metric.new_state(len(outputs))
         self._metric.update(state, outputs, self._task.by_row)
         return state
+
+
+def _fitting(numbers: int, device: torch.device) -> int:
+    """How many models to work on at once, if each has that many numbers."""
+    return max(1, _CACHED_NUMBERS[device.type] // numbers)
 
 
 def _clear_broken(outputs: Tensor) -> Tensor:

@@ -1,6 +1,6 @@
 """Running a model on chosen rows of the test set."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 from itertools import groupby, pairwise
 from typing import NamedTuple
@@ -10,6 +10,7 @@ from torch import Tensor
 
 from fedworth.errors import FedworthError
 from fedworth.scoring.inputs import Batch, joined
+from fedworth.scoring.metrics import Metric
 from fedworth.scoring.model import Model, agree
 from fedworth.scoring.task import Task
 from fedworth.updates import ModelBatch
@@ -71,8 +72,27 @@ class RowRunner:
                 found[:, places] = self.outputs(batch).reshape(len(batch), -1).T
         return outputs
 
+    def sums(self, metric: Metric, models: ModelBatch, rows: Sequence[Tensor]) -> Iterator[Tensor]:
+        """Each model's state over its own of `rows` alone, or one model's over each. NaN if not finite."""
+        weights = models.each(self.task.device)
+        for own in rows:
+            if (state := next(weights, None)) is not None:
+                self.model.load(state)
+            yield self._sums(metric, own)
+
     def outputs(self, batch: Batch) -> Tensor:
         return self.task.layout.aligned(self.model(batch)).to(self.task.dtype)
+
+    def _sums(self, metric: Metric, rows: Tensor) -> Tensor:
+        state: Tensor = metric.new_state(1)
+        for batch, places in self.picked(rows):
+            outputs = self.task.layout.by_item(self.outputs(batch)[None])
+            if not outputs.sum().isfinite():
+                return state.fill_(torch.nan)
+            owners = rows[places].to(self.task.device)
+            for part, targets in self.task.layout.chunks(batch, outputs, 0):
+                metric.update(state, part, targets._replace(rows=owners[targets.rows - batch.start]))
+        return state
 
     @cached_property
     def _pools(self) -> list[_Pool]:
