@@ -1,80 +1,67 @@
-"""Valuing and retraining on one GPU, in seconds, beside a plain loop on the same card."""
+"""Valuing and retraining on one GPU, in seconds, beside a plain loop on the same card.
+
+Each call is timed in a process of its own, after the plain loop has started CUDA there.
+"""
 
 import copy
+import multiprocessing
 import tempfile
 from functools import partial
-from pydoc_data.topics import topics
 
-import numpy as np
 import torch
-from common import arguments, seconds
-from models import Letters, group_norm_cnn
-from torch.nn import functional
+from common import arguments, in_fresh_process, seconds
+from timed import tasks
 
-import fedworth
-from fedworth.simulation import Federation, Retrain, Training, federate, load_data
+from fedworth import shapley, value
+from fedworth.simulation import Retrain, Training, federate, load_data
 
-TEST_ROWS = 10_000
+DEVICE = "cuda"
 
 
 def cnn(mnist):
-    training = Training(rounds=5, epochs=1, rate=0.05)
-    federation = federate(mnist, "dirichlet-0.5", 10, group_norm_cnn, training, rows=12_000)
-    yield from _valued("GroupNorm CNN", federation)
+    return _with_and_without_solo_runs("GroupNorm CNN", *tasks.cnn(mnist, DEVICE))
 
 
 def transformer(mnist):
-    """The next letter of Python's documentation. Each client has a part of it, of its own size."""
-    codes = np.frombuffer(" ".join(" ".join(topics.values()).split()).encode("ascii", "ignore"), np.uint8)
-    lines = torch.tensor(codes).long().unfold(0, 25, 17)
-    order = torch.randperm(len(lines), generator=torch.Generator().manual_seed(0))
-    sizes = [150 * (2 + place) for place in range(10)]
-    test, *parts = order[:TEST_ROWS], *order[TEST_ROWS:][: sum(sizes)].sort().values.split(sizes)
-    torch.manual_seed(0)
-    federation = Federation(
-        Letters(24),
-        {place: (lines[rows, :-1], lines[rows, 1:]) for place, rows in enumerate(parts)},
-        (lines[test, :-1], lines[test, 1:]),
-        Training(rounds=5, epochs=1, rate=0.01, optimizer="adam"),
-        loss=lambda outputs, labels: functional.cross_entropy(outputs.mT, labels),
-    )
-    yield from _valued("Transformer", federation)
+    return _with_and_without_solo_runs("Transformer", *tasks.transformer(mnist, DEVICE))
 
 
-def perceptrons(mnist):
-    federation = federate(mnist, "dirichlet-0.5", 16, training=Training(epochs=1, rate=0.05))
-    with tempfile.TemporaryDirectory() as folder:
-        federation.record(folder, solo=False)
-        for game in ("replay", "or"):
-            yield _row(f"784-64-10, 16 clients, `{game}`", federation, folder, game=game, estimator="exact")
+def perceptron(mnist):
+    federation = federate(mnist, "dirichlet-0.5", 16, training=Training(epochs=1, rate=0.05), device=DEVICE)
+    yield _row("784-64-10, 16 clients, `exact`", federation, solo=False, estimator="exact")
 
 
 def retraining(mnist):
-    federation = federate(mnist, "iid", 10)
-    taken = seconds(lambda: fedworth.shapley(Retrain(federation), estimator="exact"))
+    federation = federate(mnist, "iid", 10, device=DEVICE)
+    taken = seconds(lambda: shapley(Retrain(federation), estimator="exact"))
     yield "Retraining the paper's 10 clients", "1,024", f"{taken:.1f}", "", "", ""
 
 
-def _valued(name, federation):
+def _with_and_without_solo_runs(name, federation, metric):
     for solo in (False, True):
-        with tempfile.TemporaryDirectory() as folder:
-            federation.record(folder, solo=solo)
-            yield _row(f"{name}, 10 clients" + ", solo runs" * solo, federation, folder)
+        yield _row(f"{name}, 10 clients" + ", solo runs" * solo, federation, solo, metric=metric)
 
 
-def _row(label, federation, path, **options):
-    call = partial(fedworth.value, path, federation.model, federation.test, **options)
-    first, again, coalitions = seconds(call), seconds(call, repeats=2), 2 ** len(federation.clients)
-    plain = coalitions * _plain_seconds(federation)
-    return label, f"{coalitions:,}", f"{first:.2f}", f"{again:.2f}", f"{plain:.1f}", f"{plain / again:.1f}x"
+def _row(label, federation, solo, **options):
+    with tempfile.TemporaryDirectory() as folder:
+        federation.record(folder, solo=solo)
+        (each, *calls), _ = in_fresh_process(_timed, folder, federation.model, federation.test, options)
+    coalitions = 2 ** len(federation.clients)
+    plain = coalitions * each
+    leads = ", ".join(f"{plain / call:.1f}x" for call in calls)
+    return label, f"{coalitions:,}", *(f"{call:.2f}" for call in calls), f"{plain:.1f}", leads
+
+
+def _timed(folder, model, test, options):
+    call = partial(value, folder, model, test, device=DEVICE, **options)
+    return _plain_seconds(model, test), seconds(call), seconds(call, repeats=2)
 
 
 @torch.no_grad()
-def _plain_seconds(federation, models=50):
+def _plain_seconds(model, test, models=50):
     """For one coalition: load weights that are on the card, and score all rows in one batch."""
-    model = copy.deepcopy(federation.model).to(federation.device).eval()
-    state = copy.deepcopy(model.state_dict())
-    inputs, labels = (part.to(federation.device) for part in federation.test)
+    model = copy.deepcopy(model).to(DEVICE).eval()
+    state, (inputs, labels) = copy.deepcopy(model.state_dict()), (part.to(DEVICE) for part in test)
 
     def loop():
         for _ in range(models):
@@ -85,10 +72,11 @@ def _plain_seconds(federation, models=50):
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (cnn, transformer, perceptrons, retraining)}
+    parts = {part.__name__: part for part in (cnn, transformer, perceptron, retraining)}
     chosen = arguments(__doc__, *parts)
+    multiprocessing.set_forkserver_preload(["fedworth.valuation"])
     print(f"{torch.cuda.get_device_name()}, {torch.get_num_threads()} threads, PyTorch {torch.__version__}\n")
-    print("| Job | Coalitions | First call, s | Again, s | Plain loop, s | Lead |\n" + "|---" * 6 + "|")
+    print("| Job | Coalitions | First call, s | Again, s | Plain loop, s | Leads |\n" + "|---" * 6 + "|")
     data = load_data(chosen.data)
     for name in chosen.only:
         for cells in parts[name](data):

@@ -177,7 +177,7 @@ def test_stacked_models_on_their_own_rows_score_as_they_do_one_by_one(
     for plain in ("by_row", "sums"):
         monkeypatch.setattr(RowRunner, plain, None)
     found = fedworth.value(*given, metric=metric, device="cpu", **options)
-    assert found.row_spreads == pytest.approx(expected.row_spreads, rel=1e-3)
+    assert found.row_sample.spreads == pytest.approx(expected.row_sample.spreads, rel=1e-3)
     assert found.utilities == pytest.approx(expected.utilities, abs=1e-5)
 
 
