@@ -5,9 +5,11 @@ import multiprocessing
 import resource
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from concurrent.futures import ProcessPoolExecutor
 from typing import Any
+
+import numpy as np
 
 
 def arguments(description: str | None, *parts: str) -> argparse.Namespace:
@@ -39,3 +41,9 @@ def _with_peak(work: Callable[..., Any], *inputs: Any) -> tuple[Any, float]:
     return returned, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (
         1e9 if sys.platform == "darwin" else 1e9 / 1024
     )
+
+
+def misplaced(values: Iterable[float], truth: Iterable[float]) -> float:
+    """The part of a pot that goes to the wrong members. Negative values are paid nothing."""
+    paid, due = (np.clip(list(each), 0, None) for each in (values, truth))
+    return abs(paid / paid.sum() - due / due.sum()).sum() / 2

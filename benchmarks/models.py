@@ -99,3 +99,45 @@ def group_norm_cnn(side=28):
         for inputs, outputs in [(1, 8), (8, 16)]
     )
     return nn.Sequential(*itertools.chain(*blocks), nn.Flatten(), nn.Linear(16 * (side // 4) ** 2, 10))
+
+
+def _block(inputs, outputs):
+    return nn.Sequential(nn.Conv2d(inputs, outputs, 3, padding=1), nn.GroupNorm(4, outputs), nn.ReLU())
+
+
+class TunedCnn(nn.Module):
+    """Only the parts named in `trained` are not frozen."""
+
+    def __init__(self, trained):
+        super().__init__()
+        self.backbone = nn.Sequential(_block(1, 16), nn.MaxPool2d(2), _block(16, 32), nn.MaxPool2d(2))
+        self.top = _block(32, 32)
+        self.head = nn.Sequential(nn.Flatten(), nn.LayerNorm(32 * 3 * 3), nn.Linear(32 * 3 * 3, 10))
+        _train_only(self, trained)
+
+    def forward(self, images):
+        features = nn.functional.avg_pool2d(self.backbone(images.view(-1, 1, 28, 28)), 2)
+        return self.head(features + self.top(features))
+
+
+class TunedTransformer(nn.Module):
+    """Four layers over sixteen patches, frozen likewise."""
+
+    def __init__(self, trained, width=32):
+        super().__init__()
+        self.patches, self.places = nn.Conv2d(1, width, 7, 7), nn.Parameter(0.3 * torch.randn(16, width))
+        self.layers = nn.Sequential(
+            *(nn.TransformerEncoderLayer(width, 2, 2 * width, dropout=0, batch_first=True) for _ in range(4))
+        )
+        self.head = nn.Linear(16 * width, 10)
+        _train_only(self, trained)
+
+    def forward(self, images):
+        tokens = self.patches(images.view(-1, 1, 28, 28)).flatten(2).mT + self.places
+        return self.head(self.layers(tokens).flatten(1))
+
+
+def _train_only(model, names):
+    model.requires_grad_(False)
+    for name in names:
+        model.get_submodule(name).requires_grad_()

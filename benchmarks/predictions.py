@@ -1,19 +1,13 @@
-"""`value_predictions` against retraining boosted trees, and the speed and memory of that and of `blend`."""
+"""`value_predictions` against retraining boosted trees, and its time and memory on a large table."""
 
 import argparse
-import tempfile
 from functools import cache, partial
-from pathlib import Path
-from pydoc_data.topics import topics
 
 import numpy as np
 import pandas as pd
-import torch
-from common import in_fresh_process, seconds
-from models import Letters, UNet, group_norm_cnn
+from common import in_fresh_process, misplaced, seconds
 from sklearn.ensemble import HistGradientBoostingClassifier
 from sklearn.metrics import accuracy_score, log_loss, roc_auc_score
-from torch.nn import functional
 
 import fedworth
 
@@ -57,11 +51,6 @@ def retrained(predictions, score, nobody, coalitions):
     return [score(predictions(*np.flatnonzero(each))) if each.any() else nobody for each in coalitions]
 
 
-def misplaced(values, truth):
-    ours, theirs = (np.clip(list(each), 0, None) for each in (values, truth))
-    return 50 * abs(ours / ours.sum() - theirs / theirs.sum()).sum()
-
-
 def closeness(path, seed):
     table, random = pd.read_csv(path), np.random.default_rng(seed)
     table = table.astype(dict.fromkeys(table.select_dtypes(exclude="number"), "category"))
@@ -77,7 +66,8 @@ def closeness(path, seed):
             utility = partial(retrained, predictions, partial(score, labels[held]), result.nobody)
             truth = fedworth.shapley(utility, MEMBERS).values
             cells += [
-                misplaced(each, truth.values()) for each in (result.values.values(), [1] * MEMBERS, sizes)
+                100 * misplaced(each, truth.values())
+                for each in (result.values.values(), [1] * MEMBERS, sizes)
             ]
             covered += sum(low <= truth[i] <= high for i, (low, high) in result.intervals.items())
         print(
@@ -102,87 +92,15 @@ def large(classes, metric):
     return time, found[0].evaluations
 
 
-def images(data):
-    return group_norm_cnn(), data.train, data.test, functional.cross_entropy, "accuracy"
-
-
-def masks(data):
-    def outlined(strokes):
-        strokes = functional.avg_pool2d(strokes, 2)
-        return strokes + 0.4 * torch.randn_like(strokes), (strokes > 0.4).float()
-
-    loss = functional.binary_cross_entropy_with_logits
-    return UNet(), outlined(data.train[0]), outlined(data.test[0]), loss, "dice"
-
-
-def tokens(data):
-    """The next letter of Python's documentation."""
-    codes = torch.tensor([*" ".join(" ".join(topics.values()).split()).encode("ascii", "ignore")])
-    lines = codes[: len(codes) // 25 * 25].view(-1, 25)
-    test, train = ((part[:, :-1], part[:, 1:]) for part in lines[torch.randperm(len(lines))].split(10_000))
-    return Letters(24), train, test, lambda outputs, y: functional.cross_entropy(outputs.mT, y), "accuracy"
-
-
-def record(task, mnist, folder):
-    """Ten clients of unequal size, with solo runs."""
-    from fedworth.simulation import Federation, Training, load_data
-
-    torch.manual_seed(0)
-    model, (inputs, labels), test, loss, metric = task(load_data(mnist))
-    sizes = list(range(120, 520, 40))
-    held = torch.randperm(len(labels))[: sum(sizes)].split(sizes)
-    clients = {client: (inputs[rows], labels[rows]) for client, rows in enumerate(held)}
-    training = Training(rounds=4, epochs=1, batch=32, rate=0.01, optimizer="adam")
-    Federation(model, clients, test, training, loss=loss, device="cpu").record(folder / "run")
-    torch.save((model, test, metric), folder / "task.pt")
-
-
-@torch.no_grad()
-def passes(folder, from_predictions):
-    """The first call in this process, in the passes of a plain loop, which takes 1,024."""
-    model, (inputs, labels), metric = torch.load(folder / "task.pt", weights_only=False)
-    run = fedworth.Run(folder / "run")
-
-    def predict(state):
-        model.eval().load_state_dict(state)
-        return torch.cat([model(rows) for rows in inputs.split(256)])
-
-    def call():
-        if not from_predictions:
-            return fedworth.value(
-                run.path, model, (inputs, labels), game="blend", metric=metric, device="cpu"
-            )
-        *alone, together = map(predict, [*map(run.solo_model, run.clients), run.latest()])
-        sizes = [run.rounds[0].weights[client] for client in run.clients]
-        return fedworth.value_predictions(alone, together, labels, sizes, metric=metric)
-
-    return seconds(call) / seconds(partial(predict, run.initial()), repeats=3)
-
-
-def speed(mnist):
-    for task in (images, masks, tokens):
-        with tempfile.TemporaryDirectory() as folder:
-            in_fresh_process(record, task, mnist, Path(folder))
-            for way in ("blend", "value_predictions")[: 1 + (task is images)]:
-                count, memory = in_fresh_process(passes, Path(folder), way != "blend")
-                print(
-                    f"{task.__name__}, {way}: {count:.0f} passes, {1024 / count:.0f}x and {memory:.2f} GB",
-                    flush=True,
-                )
-
-
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
         "csv", nargs="?", help="the Adult census data, with the columns age, employer, occupation and rich"
     )
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--mnist", help="a folder of IDX files, to time networks against a plain loop")
     options = parser.parse_args()
     if options.csv:
         closeness(options.csv, options.seed)
-    elif options.mnist:
-        speed(options.mnist)
     else:
         for case in [(2, "accuracy"), (2, "auroc"), (10, "accuracy"), (10, "log-loss")]:
             (time, count), memory = in_fresh_process(large, *case)

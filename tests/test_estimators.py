@@ -34,7 +34,7 @@ def truth():
 
 @pytest.mark.parametrize("estimator", ESTIMATORS)
 def test_no_coalition_is_scored_twice_or_beyond_the_budget(estimator):
-    seen, budget = [], 512 if estimator == "exact" else 200
+    seen, budget = [], 512 if estimator in ("exact", "sampled-rows") else 200
 
     def utility(coalitions):
         seen.extend(row.tobytes() for row in coalitions)

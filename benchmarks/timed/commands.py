@@ -1,6 +1,5 @@
 """The command line, each command in a new process."""
 
-import os
 import subprocess
 import sys
 from functools import partial
@@ -11,10 +10,10 @@ UNIT = "Time over that of `import torch`"
 
 
 def rows(bench):
-    def timed(*words, repeats=3, **environment):
+    def timed(*words):
         command = [sys.executable, *map(str, words)]
         run = partial(subprocess.run, command, check=True, capture_output=True, cwd=bench.folder)
-        return seconds(partial(run, env=os.environ | environment), repeats)
+        return seconds(run, repeats=3)
 
     def commands(run):
         result = f"{run}.json"
@@ -40,12 +39,4 @@ def rows(bench):
             f"`fedworth {name}`",
             UNIT,
             *(f"{timed('-m', 'fedworth', *words[name]) / unit:.2g}" for words in (small, large)),
-        )
-    # An empty cache stands for a new installation.
-    cold = partial(timed, "-m", "fedworth", repeats=1, NUMBA_CACHE_DIR=str(bench.folder / "numba"))
-    for name in ("first", "second"):
-        yield (
-            f"`fedworth value`, {name} run after installing",
-            UNIT,
-            *(f"{cold(*words['value']) / unit:.2g}" for words in (small, large)),
         )

@@ -13,11 +13,13 @@ CLIENTS, TEST_ROWS = 10, 10_000
 _SIZES = [60 * (2 + client) for client in range(CLIENTS)]
 
 
+def of_images(model, images, device, rounds=5, rate=0.05, rows=4000):
+    training = Training(rounds=rounds, epochs=1, rate=rate)
+    return federate(images, "dirichlet-0.5", CLIENTS, model, training, rows=rows, device=device), "accuracy"
+
+
 def cnn(images, device):
-    training = Training(rounds=5, epochs=1, rate=0.05)
-    return federate(
-        images, "dirichlet-0.5", CLIENTS, group_norm_cnn, training, rows=4000, device=device
-    ), "accuracy"
+    return of_images(group_norm_cnn, images, device)
 
 
 def unet(images, device):
