@@ -30,7 +30,7 @@ class UtilityCache:
         return len(self._scores)
 
     def utilities(self) -> dict[str, float]:
-        return {coalition_name(key): row[0].item() for key, row in self._scores.items()}
+        return {coalition_name(key): row.item(0) for key, row in self._scores.items()}
 
     def unscored(self, coalitions: Coalitions) -> set[bytes]:
         """A key for each of `coalitions` that would cost an evaluation."""

@@ -89,8 +89,7 @@ class UpdateMatrix(ABC):
 
     def combine(self, coefficients: Tensor, keys: Sequence[str]) -> State:
         """One combination of the rows for each row of `coefficients`, stacked."""
-        used = coefficients.any(0).nonzero().flatten()
-        rows = used if 0 < len(used) <= self.rows / 2 and self.device == CPU else None
+        rows = _few_used_rows(coefficients) if self.device == CPU else None
         coefficients = (coefficients if rows is None else coefficients[:, rows]).to(self.device, self.dtype)
         count, blank = len(coefficients), partial(uninitialised, dtype=self.dtype, device=self.device)
         flat = {key: blank(count, self.shapes[key].numel()) for key in keys}
@@ -199,6 +198,12 @@ class _Combined(UpdateMatrix):
         coefficients = self._coefficients if rows is None else self._coefficients[rows]
         for block in self._parent.blocks(keys, self._used, width):
             yield block._replace(vectors=coefficients @ block.vectors)
+
+
+def _few_used_rows(coefficients: Tensor) -> Tensor | None:
+    """The rows of the matrix that `coefficients` use, if they are few enough to be worth gathering."""
+    used = coefficients.any(0).nonzero().flatten()
+    return used if 0 < len(used) <= coefficients.shape[1] / 2 else None
 
 
 def _count_sketch(blocks: Iterator[Tensor], rows: int, width: int) -> Tensor:

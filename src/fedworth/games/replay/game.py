@@ -20,7 +20,7 @@ from fedworth.games.replay.response import (
 from fedworth.games.replay.server_walk import ServerWalk
 from fedworth.games.replay.span_walk import SpanWalk
 from fedworth.updates import ModelBatch
-from fedworth.updates.matrix import squared_lengths
+from fedworth.updates.matrix import CPU, squared_lengths
 
 # The output layer settles sooner than those below it. These are their pulls, as parts of κ.
 _HIDDEN_PULL, _OUTPUT_PULL = 0.8, 4 / 3
@@ -74,8 +74,11 @@ class Replay(OneModelGame):
         return self.finite(self.tested(coalitions))
 
     def models(self, coalitions: Tensor) -> ModelBatch:
-        bounds = self._bounds.bounds(coalitions) if self._bounds else None
-        return replace(self._models(coalitions), bounds=bounds)
+        device = (
+            torch.device(self.scorer.provenance.device or CPU) if len(coalitions) >= _WORTH_A_GPU else CPU
+        )
+        bounds = self._bounds.bounds(coalitions.to(device)) if self._bounds else None
+        return replace(self._models(coalitions, device), bounds=bounds)
 
     def _prepared_walk(self) -> SpanWalk | ServerWalk:
         if servers := self.servers:
@@ -95,12 +98,11 @@ class Replay(OneModelGame):
         squared = sum(map(squared_lengths, blocks()), torch.zeros(self.matrix.rows, dtype=torch.float64))
         return Predictor(self.history.rounds, squared.sqrt(), pull, locality, alone)
 
-    def _models(self, coalitions: Tensor) -> ModelBatch:
+    def _models(self, coalitions: Tensor, device: torch.device) -> ModelBatch:
         walk, overrides = self._walk, self.history.buffers(coalitions)
         if isinstance(walk, ServerWalk):
             return walk.models(coalitions, overrides)
-        if len(coalitions) >= _WORTH_A_GPU:
-            walk = walk.on(torch.device(self.scorer.provenance.device or "cpu"))
+        walk = walk.on(device)
         # Each member's weights on its anchors are held for every round, so few coalitions go at once.
         held = (coalitions.double() @ self._anchor_weights_held).cumsum(0) // _HELD_WEIGHTS
         sizes = held.unique_consecutive(return_counts=True)[1].tolist()

@@ -28,19 +28,22 @@ class OutputBounds:
         self._axes, self._changes = axes, _largest_changes(matrix, axes)
 
     def bounds(self, coalitions: Tensor) -> Bounds:
-        centre = self._changes.new_zeros(len(coalitions), self._matrix.rows)
-        centre[:, 0], joined = 1, torch.zeros(len(coalitions), 1)
-        reach = self._changes.new_zeros(2, len(coalitions), self._changes.shape[2])
-        retraced = torch.ones(len(coalitions), dtype=torch.bool)
+        """They are worked out on the device that holds `coalitions`."""
+        count, changes = len(coalitions), self._changes.to(coalitions.device)
+        centre, reach = (
+            changes.new_zeros(count, self._matrix.rows),
+            changes.new_zeros(2, count, changes.shape[2]),
+        )
+        centre[:, 0], joined, retraced = 1, changes.new_zeros(count, 1), coalitions.new_ones(count)
         for index in self._rounds:
             shares = self._gain * index.shares(coalitions).to(centre)
             centre[:, index.updates] = shares * (joined < OPENING)
-            reach += SLACK * shares @ self._changes[:, index.updates]
+            reach += SLACK * shares @ changes[:, index.updates]
             joined += shares.any(1, keepdim=True)
             retraced &= index.complete(coalitions)
         # A coalition that retraced the run took nothing from outsiders.
-        down, up = reach.masked_fill_(retraced[:, None], torch.inf)
-        return Bounds(ModelBatch(self._matrix, centre), down, up, self._axes)
+        down, up = reach.masked_fill_(retraced[:, None], torch.inf).cpu()
+        return Bounds(ModelBatch(self._matrix, centre.cpu()), down, up, self._axes)
 
 
 def _largest_changes(matrix: UpdateMatrix, axes: Mapping[str, int]) -> Tensor:
