@@ -24,6 +24,7 @@ from fedworth.updates.matrix import (
 )
 
 _NARROWEST, _WIDEST = 2**12, 2**16  # columns read at once
+_GET_SEALS = 1034  # Linux's F_GET_SEALS, which some builds of Python lack
 
 
 class StoredMatrix(UpdateMatrix):
@@ -139,6 +140,6 @@ def _is_in_memory(file: FileIO) -> bool:
         import fcntl
 
         with suppress(OSError):
-            fcntl.fcntl(file, fcntl.F_GET_SEALS)  # only the files of a tmpfs have seals
+            fcntl.fcntl(file, _GET_SEALS)  # only the files of a tmpfs have seals
             return True
     return False
