@@ -96,7 +96,7 @@ def test_the_scores_are_those_of_the_mean_probabilities(monkeypatch, kind, metri
         monkeypatch.setattr(ensemble, "KEPT_NUMBERS", 3000)
         monkeypatch.setattr(ensemble, "_COMPARED_NUMBERS", 5000)
         monkeypatch.setattr(contests, "_COMPARED_NUMBERS", 500)
-        monkeypatch.setattr(means, "_MIXED_NUMBERS", 200)
+        monkeypatch.setattr(means, "_MIXED_NUMBERS", {"cpu": 200, "cuda": 200})
     (logits, labels, chances), weights = OUTPUTS[kind](), some_weights(4)
     assert_plain(mixer(metric, logits, labels)(weights), metric, chances, labels, weights)
 
@@ -104,7 +104,7 @@ def test_the_scores_are_those_of_the_mean_probabilities(monkeypatch, kind, metri
 @pytest.mark.parametrize("metric", ["accuracy", "log-loss"])
 def test_small_coalitions_of_a_crowd_touch_only_their_members(monkeypatch, metric):
     monkeypatch.setattr(means, "embedding_bag", picking := Mock(wraps=means.embedding_bag))
-    monkeypatch.setattr(means, "_MIXED_NUMBERS", 500)
+    monkeypatch.setattr(means, "_MIXED_NUMBERS", {"cpu": 500, "cuda": 500})
     (logits, labels, chances), weights = classes(200, count=4, members=60), some_weights(9, 60, 0.04)
     assert_plain(mixer(metric, logits, labels)(weights), metric, chances, labels, weights)
     assert picking.called

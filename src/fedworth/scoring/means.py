@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from torch import Tensor
 from torch.nn.functional import embedding_bag, pad
 
-_MIXED_NUMBERS = 2**20  # at once, which keeps them in the cache
+_MIXED_NUMBERS = {"cpu": 2**20, "cuda": 2**24}  # at once: few enough for the cache, or enough to fill a card
 _SPARSE = 0.1  # where fewer of the weights count, picking the models out beats a matrix product
 
 
@@ -22,7 +22,7 @@ class Means:
     def of(self, stack: Tensor) -> Iterator[tuple[slice, Tensor]]:
         """A few of the means of `stack`, [models, ...], at a time."""
         flat = stack.flatten(1)
-        size = max(1, _MIXED_NUMBERS // max(1, flat.shape[1]))
+        size = max(1, _MIXED_NUMBERS[flat.device.type] // max(1, flat.shape[1]))
         for start in range(0, len(self.weights), size):
             some = slice(start, min(start + size, len(self.weights)))
             yield some, self._mixed(some, flat).view(some.stop - start, *stack.shape[1:])
