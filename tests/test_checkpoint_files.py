@@ -59,7 +59,6 @@ def shards(path, names=("model-00001-of-00002.safetensors", "model-00002-of-0000
         ("a.pt", lambda path: torch.save({"generator": STATE, **METADATA}, path)),
         ("a.pt", lambda path: torch.save({"model": {"depth": 2}, "state_dict": STATE}, path)),
         ("a.pt", lambda path: torch.save({"model": {"state_dict": ARRAYS, "name": "x"}}, path)),
-        ("a.pt", lambda path: torch.save(ARRAYS, path, _use_new_zipfile_serialization=False)),
         ("a.pkl", lambda path: torch.save(STATE, path)),
         *[("a.pkl", lambda path, p=p: path.write_bytes(pickle.dumps(ARRAYS, p))) for p in (2, 4, 5)],
         ("a.npy", lambda path: np.save(path, ARRAYS)),
@@ -134,3 +133,9 @@ def test_unnamed_arrays_may_lack_the_buffers_or_the_frozen_layers():
         torch.testing.assert_close(named(arrays, keys, ""), {name: state[name] for name in names})
     with pytest.raises(FedworthError, match=r"1 unnamed arrays.*6 parameters"):
         named({"0": state["0.bias"]}, model, "")
+
+
+def test_the_format_that_pytorch_cannot_read_safely_is_refused_with_the_cure(tmp_path):
+    torch.save(STATE, tmp_path / "a.pt", _use_new_zipfile_serialization=False)
+    with pytest.raises(FedworthError, match=r"before 1\.6.*save it again"):
+        read_checkpoint(tmp_path / "a.pt")

@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch import nn
 
-from fedworth.scoring import contests, ensemble, means, spill, test_set
+from fedworth.scoring import contests, ensemble, means, test_set
 from fedworth.scoring.layout import Targets
 from fedworth.scoring.setup import ScoringInputs, ScoringSetup
 from fedworth.updates import ModelBatch
@@ -125,7 +125,7 @@ def test_a_broken_member_breaks_only_its_own_coalitions(kind):
 def test_outputs_that_do_not_fit_in_memory_are_run_again_only_if_the_disk_is_full(monkeypatch, free):
     monkeypatch.setattr(test_set, "_BATCH_ROWS", 100)
     monkeypatch.setattr(ensemble, "KEPT_NUMBERS", 0)
-    monkeypatch.setattr(spill.shutil, "disk_usage", lambda _: SimpleNamespace(free=free))
+    monkeypatch.setattr("shutil.disk_usage", lambda _: SimpleNamespace(free=free))
     (logits, labels, chances), weights = OUTPUTS["rows"](), some_weights(3)
     states = [Mock(return_value={"pick": pick}) for pick in torch.eye(MEMBERS)]
     mixed = mixer("accuracy", logits, labels, states)

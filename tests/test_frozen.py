@@ -163,11 +163,6 @@ class CachesInEvaluation(Net):
         return super().train(mode)
 
 
-def scripted(layer):
-    with pytest.warns(DeprecationWarning, match="torch.jit"):
-        return torch.jit.script(layer)
-
-
 SPLIT = {
     "a head": lambda: Net(lambda m, x: m.head(m.base(x).relu())),
     "a residual top": lambda: Net(residual),
@@ -184,7 +179,6 @@ SPLIT = {
     "squeezes": lambda: Net(lambda m, x: m.head(m.base(x))[:, None].squeeze()),
     "changes its input": lambda: Net(lambda m, x: m.head(m.base(x.mul_(2)))),
     "NumPy below": lambda: Net(lambda m, x: m.head(torch.from_numpy(np.tanh(m.base(x).numpy())))),
-    "TorchScript below": lambda: Net(residual, base=scripted(frozen(nn.Linear(FEATURES, WIDTH)))),
     "its own train": lambda: KeepsItsBackboneInEvaluation(residual),
     "merges": lambda: Net(residual, top=Merging()),
     "recurrent": lambda: Net(
@@ -202,7 +196,6 @@ WHOLE = {
     "batch statistics below": lambda: Net(lambda m, x: m.head(m.base(x - x.mean(0)))),
     "counts the top's": lambda: Net(lambda m, x: m.head(m.base(x)) / (1 + len(m.top.bias.relu().nonzero()))),
     "NumPy above": lambda: Net(lambda m, x: m.head(torch.from_numpy(m.top(m.base(x)).numpy()))),
-    "TorchScript above": lambda: Net(residual, top=scripted(nn.Linear(WIDTH, WIDTH))),
     "caches": lambda: CachesInEvaluation(lambda m, x: m.head(m.base(x) * m.scale)),
     "another top for a later batch": lambda: Net(lambda m, x: m.head(m.base(x)) * (1 + (len(x) == 76))),
 }

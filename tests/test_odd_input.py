@@ -87,7 +87,7 @@ def test_deeply_nested_json_is_refused(tmp_path):
         (TensorFile, "w.safetensors"),
         (Statement.read, "page.html"),
     ]:
-        with pytest.raises(FedworthError, match="recursion"):
+        with pytest.raises(FedworthError, match=r"recursion|Stack overflow"):
             read(tmp_path / name)
 
 

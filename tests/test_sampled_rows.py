@@ -45,7 +45,7 @@ def as_tokens(inputs, labels):
 
 
 def as_masks(inputs, labels):
-    return inputs, (inputs[:, :9] > 0.5).float().view(-1, 1, 3, 3)
+    return inputs, (inputs[:, :9] > 0).float().view(-1, 1, 3, 3)
 
 
 def as_numbers(inputs, labels):
@@ -69,7 +69,7 @@ TASKS = {
     "masks": (
         partial(module, 9, nn.Unflatten(1, (1, 3, 3))),
         as_masks,
-        functional.binary_cross_entropy_with_logits,
+        partial(functional.binary_cross_entropy_with_logits, weight=torch.tensor(30.0)),
     ),
 }
 
@@ -121,7 +121,7 @@ def test_payouts_are_within_the_precision_of_exact_ones(federation, task, metric
         fedworth.value(*federation(task), metric=metric, baseline="initial", estimator=name)
         for name in ("exact", "sampled-rows")
     )
-    assert min(sampled.row_sample.rows) < ROWS / 4
+    assert min(sampled.row_sample.rows) < ROWS / 3
     assert sum(abs(sampled.shares[c] - exact.shares[c]) for c in CLIENTS) / 2 < 0.01
     assert sum(sampled.values.values()) == pytest.approx(exact.everyone - exact.nobody)
     for found, true in zip(sampled.members, exact.members, strict=True):

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import shutil
 import tempfile
 from pathlib import Path
 from typing import Any, ClassVar, Self
@@ -45,6 +46,12 @@ def write_atomically(path: Path, text: str) -> None:
     finally:
         Path(scratch).unlink(missing_ok=True)
     flush(path)
+
+
+def check_temporary_room(size: float) -> None:
+    """OSError if a temporary file of `size` bytes would take over half of the free space."""
+    if 2 * size > shutil.disk_usage(tempfile.gettempdir()).free:
+        raise OSError("There is too little room for temporary files.")
 
 
 def check_writable(path: Path, overwrite: bool) -> None:

@@ -142,7 +142,7 @@ class Plan:
             raise
 
     def report(self, game: Game, estimator: Estimator, cache: UtilityCache, found: ShapleyEstimate) -> Result:
-        gained = cache.everyone[0] > cache.nobody[0] and found.values[:, 0].sum() > 0
+        gained = bool(cache.everyone[0] > cache.nobody[0] and found.values[:, 0].sum() > 0)
         margins = np.zeros(cache.n) if found.margins is None else found.margins
         if sample := game.provenance.row_sample:
             margins = np.full(cache.n, row_margin(sample))

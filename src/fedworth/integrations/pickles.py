@@ -14,12 +14,7 @@ from typing import IO, Any, ClassVar
 import numpy as np
 import torch
 
-# PyTorch's older format cannot be asked what it names, so these always get stand-ins.
-_NUMPY = [
-    "numpy.ndarray",
-    "numpy.dtype",
-    *(f"numpy.{core}.multiarray.{name}" for core in ("core", "_core") for name in ("_reconstruct", "scalar")),
-]
+from fedworth.errors import FedworthError
 
 
 class Unread:
@@ -45,10 +40,14 @@ class Unread:
 
 def load_torch(path: Path) -> Any:
     """What `torch.save` wrote, under `weights_only`."""
-    is_zip = zipfile.is_zipfile(path)
-    names = torch.serialization.get_unsafe_globals_in_checkpoint(path) if is_zip else _NUMPY
+    if not zipfile.is_zipfile(path):
+        raise FedworthError(
+            f"Cannot read {path}: it is damaged, or has the format of PyTorch before 1.6, which cannot be "
+            "read safely. If you trust it, load it with weights_only=False and save it again."
+        )
+    names = torch.serialization.get_unsafe_globals_in_checkpoint(path)
     with torch.serialization.safe_globals([(_stand_in(name), name) for name in names]):
-        return _with_arrays(torch.load(path, map_location="cpu", weights_only=True, mmap=is_zip))
+        return _with_arrays(torch.load(path, map_location="cpu", weights_only=True, mmap=True))
 
 
 def load_pickle(file: IO[bytes]) -> Any:

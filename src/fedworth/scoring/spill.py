@@ -1,6 +1,5 @@
 """Keeping tensors that need not fit in memory."""
 
-import shutil
 import tempfile
 import weakref
 from collections.abc import Callable
@@ -10,6 +9,8 @@ from typing import BinaryIO
 import numpy as np
 import torch
 from torch import Tensor
+
+from fedworth.files import check_temporary_room
 
 
 class Spill:
@@ -24,8 +25,7 @@ class Spill:
             self._room -= tensor.numel()
             return lambda: tensor
         start, device = self._written, tensor.device
-        if 2 * tensor.nbytes + start > shutil.disk_usage(tempfile.gettempdir()).free:
-            raise OSError("There is too little room for temporary files.")
+        check_temporary_room(tensor.nbytes + start / 2)  # what is written is no longer free
         self._file.seek(start)
         np.save(self._file, tensor.cpu().numpy())
         self._written = self._file.tell()

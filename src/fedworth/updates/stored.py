@@ -1,6 +1,5 @@
 """Matrices that are read from files whenever they are used."""
 
-import shutil
 import sys
 import tempfile
 import weakref
@@ -13,6 +12,7 @@ from itertools import groupby
 import torch
 from torch import Tensor
 
+from fedworth.files import check_temporary_room
 from fedworth.run.places import ColumnReader, Place
 from fedworth.updates.matrix import (
     BLOCK_NUMBERS,
@@ -24,6 +24,7 @@ from fedworth.updates.matrix import (
 )
 
 _NARROWEST, _WIDEST = 2**12, 2**16  # columns read at once
+_GET_SEALS = 1034  # Linux's F_GET_SEALS, which some builds of Python lack
 
 
 class StoredMatrix(UpdateMatrix):
@@ -111,8 +112,7 @@ def written(matrix: UpdateMatrix) -> StoredMatrix | None:
 
 def _write(matrix: UpdateMatrix) -> StoredMatrix:
     itemsize = matrix.dtype.itemsize
-    if shutil.disk_usage(tempfile.gettempdir()).free < 2 * matrix.rows * matrix.parameters * itemsize:
-        raise OSError("others may need the space")
+    check_temporary_room(matrix.rows * matrix.parameters * itemsize)
     file, places, start = tempfile.TemporaryFile(buffering=0), OrderedDict(), 0  # noqa: SIM115
     for key, shape in matrix.shapes.items():
         size = shape.numel() * itemsize
@@ -139,6 +139,6 @@ def _is_in_memory(file: FileIO) -> bool:
         import fcntl
 
         with suppress(OSError):
-            fcntl.fcntl(file, fcntl.F_GET_SEALS)  # only the files of a tmpfs have seals
+            fcntl.fcntl(file, _GET_SEALS)  # only the files of a tmpfs have seals
             return True
     return False

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from fedworth import progress
 from fedworth.run.states import State, digest
-from fedworth.scoring.inputs import Batch
+from fedworth.scoring.inputs import Batch, joined
 from fedworth.scoring.model import agree
 from fedworth.scoring.module.cost import operations
 from fedworth.scoring.module.network import Network
@@ -92,7 +92,7 @@ class _Backbone:
         with progress.task("Running the frozen layers", self._test.rows) as advance:
             for number, part in enumerate(self._parts):
                 extended = takes_several and (padded or len(part) == 1)
-                watched = _joined(part, padded or part) if extended else part
+                watched = joined([part, padded or part]) if extended else part
                 found = self._split(watched)
                 variant = next((known for known in self._variants if known.takes(found)), None)
                 variant = variant or self._new_variant(watched, found)
@@ -105,7 +105,7 @@ class _Backbone:
         if len(batch) > _FEW_ROWS:
             with suppress(CannotSplitError):
                 return Variant(found, self._split(batch.part(len(batch) - _FEW_ROWS, len(batch))))
-        return Variant(found, self._split(_joined(batch, batch.first(1))))
+        return Variant(found, self._split(joined([batch, batch.first(1)])))
 
     def _check(self, top: Top, batches: list[Batch]) -> None:
         """A few rows out of order show that no row's outputs depend on its batch."""
@@ -157,14 +157,8 @@ def _most_padded_row(batches: list[Batch]) -> Batch | None:
     return found
 
 
-def _joined(batch: Batch, other: Batch) -> Batch:
-    columns = [torch.cat(pair) for pair in zip(batch.inputs, other.inputs, strict=True)]
-    return Batch(batch.inputs.holding(columns), torch.cat([batch.labels, other.labels]))
-
-
 def _few_rows(batch: Batch) -> Batch:
-    rows = list(range(len(batch) - 1, -1, -max(1, len(batch) // _FEW_ROWS)))
-    return Batch(batch.inputs.map(lambda tensor: tensor[rows]), batch.labels[rows])
+    return batch.select(torch.arange(len(batch) - 1, -1, -max(1, len(batch) // _FEW_ROWS)))
 
 
 def _bytes(batch: Batch) -> int:

@@ -1,6 +1,5 @@
 """Batches whose inputs are too large to keep in memory."""
 
-import shutil
 import tempfile
 from collections.abc import Iterable
 from dataclasses import replace
@@ -10,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fedworth.files import check_temporary_room
 from fedworth.scoring.inputs import Batch, Inputs
 
 _ALIGNMENT = 64
@@ -26,8 +26,7 @@ def on_disk(batches: Iterable[Batch], size: float) -> list[Batch]:
 
     Raises OSError if `size`, about how many bytes they take, is more than half of the free space.
     """
-    if 2 * size > shutil.disk_usage(tempfile.gettempdir()).free:
-        raise OSError("There is too little room for temporary files.")
+    check_temporary_room(size)
     with tempfile.TemporaryFile() as file:
         written = [
             (replace(batch, inputs=Inputs()), [_write(file, tensor) for tensor in batch.inputs])
