@@ -206,6 +206,21 @@ class Dropping(nn.Module):
         return functional.dropout(inputs, 0.1, training=True)
 
 
+class Jittering(nn.Module):
+    def forward(self, inputs):
+        return inputs + 1e-6 * torch.randn_like(inputs)
+
+
+def test_a_barely_random_model_repeats_and_leaves_the_callers_draws_alone(federation):
+    (run, _, test), model = federation(), module(CLASSES, Jittering())
+    before = torch.get_rng_state()
+    first = fedworth.value(run, model, test, metric="log-loss", estimator="sampled-rows")
+    assert first.row_sample
+    assert torch.get_rng_state().equal(before)
+    torch.manual_seed(1)
+    assert fedworth.value(run, model, test, metric="log-loss", estimator="sampled-rows") == first
+
+
 class Centring(nn.Module):
     def forward(self, inputs):
         return inputs - inputs.mean(0)

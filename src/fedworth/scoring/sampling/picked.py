@@ -41,9 +41,8 @@ class RowRunner:
         first = self._batches[0].first(_PROBED_ROWS)
         rows = torch.arange(len(first) // 2, len(first))
         try:
-            with self.model.fixed_randomness():
-                expected = self.outputs(first).clone()
-                return all(agree(self.outputs(b), expected[rows[places]]) for b, places in self.picked(rows))
+            expected = self.outputs(first).clone()
+            return all(agree(self.outputs(b), expected[rows[places]]) for b, places in self.picked(rows))
         except FedworthError:
             return False
 
@@ -81,7 +80,8 @@ class RowRunner:
             yield self._sums(metric, own)
 
     def outputs(self, batch: Batch) -> Tensor:
-        return self.task.layout.aligned(self.model(batch)).to(self.task.dtype)
+        with self.model.fixed_randomness():
+            return self.task.layout.aligned(self.model(batch)).to(self.task.dtype)
 
     def _sums(self, metric: Metric, rows: Tensor) -> Tensor:
         state: Tensor = metric.new_state(1)
