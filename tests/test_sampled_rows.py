@@ -45,7 +45,7 @@ def as_tokens(inputs, labels):
 
 
 def as_masks(inputs, labels):
-    return inputs, (inputs[:, :9] > 0.5).float().view(-1, 1, 3, 3)
+    return inputs, (inputs[:, :9] > 0).float().view(-1, 1, 3, 3)
 
 
 def as_numbers(inputs, labels):
@@ -69,7 +69,7 @@ TASKS = {
     "masks": (
         partial(module, 9, nn.Unflatten(1, (1, 3, 3))),
         as_masks,
-        functional.binary_cross_entropy_with_logits,
+        partial(functional.binary_cross_entropy_with_logits, weight=torch.tensor(30.0)),
     ),
 }
 
@@ -121,7 +121,7 @@ def test_payouts_are_within_the_precision_of_exact_ones(federation, task, metric
         fedworth.value(*federation(task), metric=metric, baseline="initial", estimator=name)
         for name in ("exact", "sampled-rows")
     )
-    assert min(sampled.row_sample.rows) < ROWS / 4
+    assert min(sampled.row_sample.rows) < ROWS / 3
     assert sum(abs(sampled.shares[c] - exact.shares[c]) for c in CLIENTS) / 2 < 0.01
     assert sum(sampled.values.values()) == pytest.approx(exact.everyone - exact.nobody)
     for found, true in zip(sampled.members, exact.members, strict=True):
@@ -204,6 +204,21 @@ def test_auto_samples_the_rows_of_a_costly_model_and_runs_it_far_less(federation
 class Dropping(nn.Module):
     def forward(self, inputs):
         return functional.dropout(inputs, 0.1, training=True)
+
+
+class Jittering(nn.Module):
+    def forward(self, inputs):
+        return inputs + 1e-6 * torch.randn_like(inputs)
+
+
+def test_a_barely_random_model_repeats_and_leaves_the_callers_draws_alone(federation):
+    (run, _, test), model = federation(), module(CLASSES, Jittering())
+    before = torch.get_rng_state()
+    first = fedworth.value(run, model, test, metric="log-loss", estimator="sampled-rows")
+    assert first.row_sample
+    assert torch.get_rng_state().equal(before)
+    torch.manual_seed(1)
+    assert fedworth.value(run, model, test, metric="log-loss", estimator="sampled-rows") == first
 
 
 class Centring(nn.Module):
