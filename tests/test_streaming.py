@@ -204,7 +204,7 @@ def test_a_file_in_memory_is_told_from_one_on_a_disk():
 
 
 def replayed(run):
-    return federations.game(run, normed())._bounded(torch.from_numpy(COALITIONS[1:]))
+    return federations.game(run, normed()).models(torch.from_numpy(COALITIONS[1:]))
 
 
 @pytest.mark.parametrize("has_room", [True, False])
