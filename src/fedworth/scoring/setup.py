@@ -1,6 +1,7 @@
 """From what a user hands over to a scorer."""
 
 import inspect
+import logging
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -106,7 +107,18 @@ class ScoringSetup:
             function = PredictFunction(inputs.model, self._initial, computing_dtype(self._initial.values()))
             return function, function.fit_batches(function.read(inputs.test, inputs.seed))
         network = Network(inputs.model, self._initial, inputs.device)
-        test = network.adopt(TestSet(inputs.test, inputs.seed, network.next_token), inputs.options.output)
+        given = TestSet(inputs.test, inputs.seed, network.next_token)
+        try:
+            test = network.adopt(given, inputs.options.output)
+        except FedworthError as failure:
+            if inputs.device != "auto" or network.device.type == "cpu":
+                raise
+            # It may use NumPy, or hold tensors that `to` does not move.
+            network = Network(inputs.model, self._initial, "cpu")
+            test = network.adopt(given, inputs.options.output)
+            logging.getLogger("fedworth").warning(
+                "Scoring on the CPU, since the GPU will not do. %s", failure
+            )
         check_unrecorded(network, test.batches[0].first(4), inputs.options.as_given)
         tune(network, test.batches[0])
         return network, test
