@@ -86,8 +86,10 @@ def train(
     return Trained(model, initial, history)
 
 
-def game(run, model, test=TEST, name="replay", metric="accuracy", baseline="initial", **options):
-    inputs = ScoringInputs(model, test, metric=metric, options=ModelOptions.of(**options))
+def game(
+    run, model, test=TEST, name="replay", metric="accuracy", baseline="initial", device="auto", **options
+):
+    inputs = ScoringInputs(model, test, metric=metric, device=device, options=ModelOptions.of(**options))
     return make_game(run if isinstance(run, fedworth.Run) else fedworth.Run(run), inputs, name, baseline)
 
 

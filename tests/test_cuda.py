@@ -108,6 +108,31 @@ def test_a_test_set_on_the_card(trained, run):
     assert on_card.utilities == fedworth.value(run, trained.model, TEST).utilities
 
 
+class OnlyForTheCpu(nn.Linear):
+    def forward(self, x):
+        return super().forward(x + torch.arange(FEATURES) / FEATURES)
+
+
+def test_auto_leaves_the_card_for_a_model_that_fails_there(tmp_path, caplog):
+    model, clients = (
+        OnlyForTheCpu(FEATURES, CLASSES),
+        {place: federations.blobs(50, place) for place in range(3)},
+    )
+    run = Federation(model, clients, TEST, Training(rounds=2, epochs=1)).record(tmp_path / "run")
+    assert fedworth.value(run, model).device == "cpu"
+    assert len(caplog.messages) == 2
+    with pytest.raises(fedworth.FedworthError, match="fails on the test set"):
+        fedworth.value(run, model, device="cuda")
+
+
+def test_a_label_without_a_class_does_not_cost_the_card():
+    inputs, labels = federations.blobs(50, 0)
+    federation = Federation(federations.perceptron(), {0: (inputs, labels + 1)}, TEST, device="cuda")
+    with pytest.raises(fedworth.FedworthError, match="must be the model's classes"):
+        Retrain(federation)
+    torch.cuda.synchronize()
+
+
 def test_a_small_card_is_enough_for_many_classes_and_rows(tmp_path):
     torch.manual_seed(0)
     model = nn.Sequential(nn.Linear(FEATURES, 16), nn.ReLU(), nn.Linear(16, 200))

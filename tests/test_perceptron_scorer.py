@@ -90,11 +90,11 @@ LOOKALIKES = {
 }
 
 
-def both_ways(tmp_path, monkeypatch, model, test, game, metric="accuracy"):
+def both_ways(tmp_path, monkeypatch, model, test, game, **options):
     run = federations.train(model, "abcde", rounds=3).record(tmp_path / "run")
-    chosen = fedworth.value(run, model, test, game=game, metric=metric)
+    chosen = fedworth.value(run, model, test, game=game, **options)
     monkeypatch.setattr(perceptron, "trace_perceptron", lambda *_: None)
-    return chosen, fedworth.value(run, model, test, game=game, metric=metric)
+    return chosen, fedworth.value(run, model, test, game=game, **options)
 
 
 @pytest.mark.parametrize("game", ["or", "replay"])
@@ -119,7 +119,7 @@ def test_the_compiled_kernel_gives_the_same_values(tmp_path, monkeypatch, widths
     monkeypatch.setattr(perceptron, "COMPILED_JOB", 0)
     monkeypatch.setattr(fused, "perceptrons", kernel := Mock(wraps=fused.perceptrons))
     model, test = nn.Sequential(*parts[:-1], *last), federations.blobs(1100, 7)
-    tuned, general = both_ways(tmp_path, monkeypatch, model, test, "or", metric)
+    tuned, general = both_ways(tmp_path, monkeypatch, model, test, "or", metric=metric, device="cpu")
     assert kernel.called
     assert tuned.members == general.members
 
@@ -281,9 +281,9 @@ def test_batches_are_cut_to_fit_the_cache_only_if_no_output_changes(
 ):
     trained = federations.train(build(), "abc")
     run = trained.record(tmp_path / "run")
-    expected = fedworth.shapley(federations.game(run, trained.model)).values
+    expected = fedworth.shapley(federations.game(run, trained.model, device="cpu")).values
     monkeypatch.setattr(tuning, "_CACHED_NUMBERS", 50 * FEATURES)
-    game = federations.game(run, trained.model)
+    game = federations.game(run, trained.model, device="cpu")
     assert game.scorer.model.rows_at_once == rows_at_once
     assert fedworth.shapley(game).values == pytest.approx(expected)
 

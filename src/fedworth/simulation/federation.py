@@ -1,6 +1,7 @@
 """Clients with data, and FedAvg among them."""
 
 import copy
+import logging
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import asdict
@@ -77,6 +78,16 @@ class Federation:
         self.data = torch.cat([inputs for inputs, _ in held]), torch.cat([targets for _, targets in held])
         self.test = read_examples(test, "test set", dtype)
         self._about = dict(about or {})
+        if device == "auto" and self.device.type == "cuda":
+            self._leave_a_gpu_that_fails()
+
+    def _leave_a_gpu_that_fails(self) -> None:
+        """The model or the loss may use NumPy, or hold tensors that `to` does not move."""
+        try:
+            _ = self.trainer
+        except FedworthError as failure:
+            self.device, self.may_use_gpu = find_device("cpu"), False
+            logging.getLogger("fedworth").warning("Trying the CPU in place of the GPU. %s", failure)
 
     def on(self, device: str) -> "Federation":
         """The same federation, trained on another device."""

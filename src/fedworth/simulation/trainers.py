@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import torch
 from torch import nn
 
-from fedworth.errors import FedworthError
+from fedworth.errors import FedworthError, refusing
 from fedworth.run.arithmetic import seeded
 from fedworth.scoring.inputs import Inputs
 from fedworth.scoring.perceptron.tracing import trace_perceptron
@@ -17,13 +17,11 @@ from fedworth.simulation.training import Job, Loss, PlainTrainer, Trainer, Train
 def choose_trainer(module: nn.Module, data: Examples, training: Training, loss: Loss, trial: Job) -> Trainer:
     """A quick trainer must first take the `trial`'s steps as the plain one does."""
     plain = PlainTrainer(module, data, training, loss)
+    classifies = loss is nn.functional.cross_entropy and data[1].ndim == 1
+    if classifies:  # before any step: a GPU that meets such a label is lost to the process
+        _check_labels(module, data)
     (expected,) = plain.train([trial])
-    if loss is not nn.functional.cross_entropy or data[1].ndim != 1:
-        return plain
-    classes = _classes(module, data)
-    if data[1].min() < 0 or data[1].max() >= classes:
-        raise FedworthError(f"The clients' labels must be the model's classes, 0 to {classes - 1}.")
-    for trainer in _candidates(module, data, training):
+    for trainer in _candidates(module, data, training) if classifies else ():
         (found,) = trainer.train([trial])
         if all(
             (found[key] - expected[key]).double().norm() <= 1e-2 * (expected[key] - start).double().norm()
@@ -35,10 +33,13 @@ def choose_trainer(module: nn.Module, data: Examples, training: Training, loss: 
 
 
 @torch.no_grad()
-def _classes(module: nn.Module, data: Examples) -> int:
-    classes = int(module.eval()(data[0][:2]).shape[1])
+def _check_labels(module: nn.Module, data: Examples) -> None:
+    inputs, labels = data
+    with refusing("Training failed", Exception):
+        classes = int(module.eval()(inputs[:2].clone()).shape[1])
     module.train()
-    return classes
+    if labels.min() < 0 or labels.max() >= classes:
+        raise FedworthError(f"The clients' labels must be the model's classes, 0 to {classes - 1}.")
 
 
 def _candidates(module: nn.Module, data: Examples, training: Training) -> Iterator[Trainer]:
