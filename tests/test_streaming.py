@@ -94,11 +94,13 @@ def test_an_adaptive_server_holds_few_models_at_once(tmp_path, monkeypatch, game
     run, held, blank = simulated(tmp_path / "run", "fedyogi"), [], matrix.UpdateMatrix.blank
     stream(monkeypatch)
     monkeypatch.setattr(server_replay, "HELD_NUMBERS", 3000)
-    monkeypatch.setattr(
-        matrix.UpdateMatrix,
-        "blank",
-        lambda self, rows: held.append(rows * self.parameters) or blank(self, rows),
-    )
+
+    def counted(self, rows, device=matrix.CPU):
+        if device == matrix.CPU:
+            held.append(rows * self.parameters)
+        return blank(self, rows, device)
+
+    monkeypatch.setattr(matrix.UpdateMatrix, "blank", counted)
     losses(run, game)
     assert 0 < max(held) <= 3000 / 2
 

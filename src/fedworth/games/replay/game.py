@@ -74,9 +74,8 @@ class Replay(OneModelGame):
         return self.finite(self.tested(coalitions))
 
     def models(self, coalitions: Tensor) -> ModelBatch:
-        device = (
-            torch.device(self.scorer.provenance.device or CPU) if len(coalitions) >= _WORTH_A_GPU else CPU
-        )
+        scored_on = torch.device(self.scorer.provenance.device or "cpu")
+        device = scored_on if len(coalitions) >= _WORTH_A_GPU else CPU
         bounds = self._bounds.bounds(coalitions.to(device)) if self._bounds else None
         return replace(self._models(coalitions, device), bounds=bounds)
 
