@@ -8,6 +8,7 @@ import pickle
 import re
 import subprocess
 import sys
+import uuid
 from types import SimpleNamespace
 
 import numpy as np
@@ -46,7 +47,23 @@ def trained(arrays, node, number):
     return {"w": (arrays["w"] + noise).astype(np.float32), "count": np.array(int(number))}
 
 
-class Grid:
+class Mailbox:
+    """The half of a grid that carries messages. `answer` gives the replies that will ever come."""
+
+    def push_messages(self, messages):
+        messages = sorted(messages, key=lambda message: message.metadata.dst_node_id)
+        for message in messages:
+            vars(message.metadata)["_message_id"] = uuid.uuid4().hex
+        self.replies = list(self.answer(messages))
+        return [message.metadata.message_id for message in messages]
+
+    def pull_messages(self, _):
+        replies, self.replies = self.replies, None
+        assert replies is not None, "It waits for a reply that will never come."
+        return replies
+
+
+class Grid(Mailbox):
     def __init__(self, names=("a", "b", "c"), registered=(), silent=(), train=trained):
         self.names, self.registered = dict(enumerate(names, 1)), dict(registered)
         self.silent, self.train = silent, train
@@ -57,8 +74,8 @@ class Grid:
     def get_nodes(self):
         return [NodeInfo(node_id=n, name=self.registered.get(n), public_key=bytes([n])) for n in self.names]
 
-    def send_and_receive(self, messages, timeout):
-        for message in sorted(messages, key=lambda message: message.metadata.dst_node_id):
+    def answer(self, messages):
+        for message in messages:
             name = self.names[message.metadata.dst_node_id]
             yield declare_name(
                 message, SimpleNamespace(node_config={"name": name} if name else {}), self.reply

@@ -20,9 +20,9 @@ from flwr.client.mod import fixedclipping_mod as legacy_clipping_mod
 from flwr.client.mod import secaggplus_mod
 from flwr.clientapp import ClientApp
 from flwr.clientapp.mod import fixedclipping_mod
-from flwr.common import ndarrays_to_parameters
+from flwr.common import Code, FitRes, Status, ndarrays_to_parameters
 from flwr.proto.node_pb2 import NodeInfo
-from flwr.server import LegacyContext, ServerConfig
+from flwr.server import LegacyContext, Server, ServerConfig, SimpleClientManager
 from flwr.server import strategy as legacy
 from flwr.server.workflow import DefaultWorkflow, SecAggPlusWorkflow
 from flwr.serverapp import strategy as current
@@ -30,7 +30,8 @@ from flwr.serverapp import strategy as current
 import fedworth
 from fedworth import FedworthError, Run
 from fedworth.integrations.flower import allow_solo, declare_name, record, value_at_sites
-from tests.test_flower import _identity  # noqa: F401
+from fedworth.integrations.flower.mods import DECLARED
+from tests.test_flower import Mailbox, _identity  # noqa: F401
 
 # In each round a member goes half of the way to its own target. Its test data prefers the number 2.
 TARGETS = {"a": 1.0, "b": 2.0, "c": 4.0, "d": 3.0}
@@ -88,13 +89,17 @@ def legacy_app(*mods):
     return ClientApp(lambda context: Client(context.node_config["name"]).to_client(), mods=list(mods))
 
 
-class Grid:
-    """Delivers copies, as a network does. `fails(name, group)` says which messages get an error."""
+class Grid(Mailbox):
+    """Delivers copies, as a network does.
+
+    `fails(name, group)` says which messages get an error, and `leaves` at which one a node goes for good.
+    """
 
     run = SimpleNamespace(run_id=1)
 
-    def __init__(self, app, names="abc", first_id=2, fails=lambda *_: False):
+    def __init__(self, app, names="abc", first_id=2, fails=lambda *_: False, leaves=None):
         self.app, self.fails, self.next_id, self.contexts, self.sent = app, fails, first_id, {}, []
+        self.leaves = leaves
         for name in names:
             self.connect(name)
 
@@ -109,8 +114,19 @@ class Grid:
         return [NodeInfo(node_id=node, public_key=bytes([node])) for node in self.contexts]
 
     def send_and_receive(self, messages, timeout=None):
-        messages = sorted(copy.deepcopy(list(messages)), key=lambda message: message.metadata.dst_node_id)
-        return [self.reply(copy.deepcopy(message)) for message in messages]
+        """For Flower's older workflows, which call it from many threads."""
+        messages = list(messages)
+        replies = list(self.answer(messages))
+        assert len(replies) == len(messages), "It waits for a reply that will never come."
+        return replies
+
+    def answer(self, messages):
+        for message in messages:
+            node, group = message.metadata.dst_node_id, message.metadata.group_id
+            if node in self.contexts and (self.contexts[node].node_config["name"], group) == self.leaves:
+                del self.contexts[node]
+            if node in self.contexts:
+                yield self.reply(copy.deepcopy(message))
 
     def reply(self, message):
         context, group = self.contexts[message.metadata.dst_node_id], message.metadata.group_id
@@ -266,6 +282,58 @@ def test_a_client_that_fails_alone_does_not_stop_training(tmp_path, api):
         workflow(record(legacy_fedavg(), tmp_path, keys=["w"], solo=True), grid)
     assert alone(tmp_path) == {"b": (2, 1.5), "c": (3, 3.5)}
     assert [round_.weights for round_ in Run(tmp_path).rounds] == [{"a": 10, "b": 20, "c": 30}] * 3
+
+
+@pytest.mark.parametrize("api", [current, legacy])
+def test_a_node_that_leaves_in_its_solo_run_is_not_waited_for(tmp_path, caplog, api):
+    leaves = ("b", "fedworth-solo-3")
+    if api is current:
+        start(record(current.FedAvg(), tmp_path, keys=["w"], solo=True), Grid(message_app(), leaves=leaves))
+    else:
+        grid = Grid(legacy_app(declare_name), leaves=leaves)
+        workflow(record(legacy_fedavg(), tmp_path, keys=["w"], solo=True), grid)
+    assert alone(tmp_path) == THREE_ROUNDS | {"b": (2, 1.5)}
+    assert "node is unavailable" in caplog.text
+    assert "never come" not in caplog.text
+    assert [round_.weights for round_ in Run(tmp_path).rounds] == [{"a": 10, "c": 30}] * 3
+
+
+def test_a_site_that_leaves_while_it_scores_is_not_waited_for(tmp_path):
+    grid = Grid(message_app(), leaves=("c", "fedworth-score-0"))
+    start(record(current.FedAvg(), tmp_path, keys=["w"], solo=True), grid)
+    with pytest.raises(FedworthError, match=r"node is unavailable.*without_sites=\['c'\]"):
+        value_at_sites(tmp_path, grid, metric="loss", share_models=True)
+
+
+def test_solo_runs_on_a_server_without_a_grid(tmp_path):
+    def proxy(name):
+        def fit(order, *_):
+            if name == "c":
+                return FitRes(Status(Code.FIT_NOT_IMPLEMENTED, "no fit"), order.parameters, 0, {})
+            result = Client(name).to_client().fit(order)
+            result.metrics[DECLARED] = name
+            return result
+
+        return SimpleNamespace(cid=name, fit=fit)
+
+    manager = SimpleClientManager()
+    for name in "abc":
+        manager.register(proxy(name))
+    strategy = record(legacy_fedavg(fraction_evaluate=0), tmp_path, keys=["w"], solo=True)
+    Server(client_manager=manager, strategy=strategy).fit(3, None)
+    assert alone(tmp_path) == {name: THREE_ROUNDS[name] for name in "ab"}
+
+
+def test_a_federation_that_stops_early_is_valued_as_one_planned_that_short(tmp_path):
+    def values(path, rounds, **options):
+        start(
+            record(current.FedMedian(), path, keys=["w"], solo=True), Grid(message_app()), rounds, **options
+        )
+        assert len(Run(path).rounds) == 2
+        return fedworth.value(path, evaluate=central).values
+
+    stopped = values(tmp_path / "stopped", 8, should_stop=lambda done, _: done == 2)
+    assert stopped == pytest.approx(values(tmp_path / "short", 2))
 
 
 def test_clients_with_no_mod_and_a_mask(tmp_path):

@@ -1,16 +1,19 @@
 """Flower's two APIs, behind the few things that recording needs of them."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from copy import deepcopy
 from dataclasses import dataclass
 from typing import Any
 
-from flwr.app import ConfigRecord, Message, RecordDict
+from flwr.app import ConfigRecord, Message, MessageType, RecordDict
 from flwr.common import Code, FitIns, ndarrays_to_parameters, parameters_to_ndarrays
+from flwr.compat.common.recorddict_compat import fitins_to_recorddict, recorddict_to_fitres
 
 from fedworth.errors import FedworthError
 from fedworth.integrations.arrays import named
+from fedworth.integrations.flower.messages import exchange
 from fedworth.integrations.flower.mods import DECLARED, SOLO
 from fedworth.integrations.flower.notes import Notes
 from fedworth.run.states import State
@@ -111,15 +114,7 @@ class MessageApi(Api):
         for node, ((kind, key, rest), model) in tasks.items():
             content = RecordDict({key: self.notes.arrays(model), **deepcopy(rest)})
             messages.append(Message(content, node, kind, group_id=f"{SOLO}{number}"))
-        replies: dict[Any, Reply | Exception] = dict.fromkeys(tasks, TimeoutError("no reply"))
-        for message in link.send_and_receive(messages, timeout=timeout):
-            if (node := message.metadata.src_node_id) in tasks:
-                try:
-                    failure = message.has_error() and RuntimeError(message.error.reason)
-                    replies[node] = failure or self.replies([message])[0]
-                except Exception as error:  # whatever one client sends, the others go on
-                    replies[node] = error
-        return replies
+        return _ask(link, messages, timeout, lambda reply: self.replies([reply])[0])
 
     def replies(self, results: list[Any]) -> list[Reply]:
         weighted_by, found = self.notes.weighted_by_key, []
@@ -162,18 +157,28 @@ class LegacyApi(Api):
     def train(
         self, link: Any, number: int, tasks: dict[Any, tuple[Any, State]], timeout: float | None
     ) -> dict[Any, Reply | Exception]:
+        group = f"{SOLO}{number}"
+
+        def order(node: Any) -> FitIns:
+            config, model = tasks[node]
+            return FitIns(ndarrays_to_parameters(self.notes.arrays(model).to_numpy_ndarrays()), dict(config))
+
+        def read(message: Message) -> Reply:
+            result = recorddict_to_fitres(message.content, keep_input=True)
+            return self._reply(message.metadata.src_node_id, _succeeded(result))
+
+        # A proxy on a grid would wait for ever for a node that has left.
+        if (grid := self.grid(link)) is not None:
+            contents = {node: fitins_to_recorddict(order(node), keep_input=True) for node in tasks}
+            messages = [Message(contents[node], node, MessageType.TRAIN, group_id=group) for node in tasks]
+            return _ask(grid, messages, timeout, read)
         proxies = _proxies(link)
 
         def fit(node: Any) -> Reply | Exception:
-            config, model = tasks[node]
-            order = FitIns(ndarrays_to_parameters(self.notes.arrays(model).to_numpy_ndarrays()), dict(config))
             try:
                 if node not in proxies:
                     raise ConnectionError("it has disconnected")
-                result = proxies[node].fit(order, timeout, f"{SOLO}{number}")
-                if result.status.code != Code.OK:
-                    raise RuntimeError(result.status.message)
-                return self.replies([(proxies[node], result)])[0]
+                return self._reply(node, _succeeded(proxies[node].fit(order(node), timeout, group)))
             except Exception as error:  # whatever one client sends, the others go on
                 return error
 
@@ -181,12 +186,7 @@ class LegacyApi(Api):
             return dict(zip(tasks, pool.map(fit, tasks), strict=True))
 
     def replies(self, results: list[Any]) -> list[Reply]:
-        return [
-            Reply(
-                _node(proxy), result.metrics.get(DECLARED), result.num_examples, self.state(result.parameters)
-            )
-            for proxy, result in results
-        ]
+        return [self._reply(_node(proxy), result) for proxy, result in results]
 
     def is_masked(self, results: list[Any]) -> bool:
         """SecAgg+ hands the strategy the one mean that it unmasked, as every client's model."""
@@ -196,9 +196,33 @@ class LegacyApi(Api):
         for _, result in results:
             result.metrics.pop(DECLARED, None)
 
+    def _reply(self, node: object, result: Any) -> Reply:
+        return Reply(node, result.metrics.get(DECLARED), result.num_examples, self.state(result.parameters))
+
 
 def declared_in(content: RecordDict) -> object:
     return content.config_records.get(DECLARED, {}).get("name")
+
+
+def _ask(
+    grid: Any, messages: list[Message], timeout: float | None, read: Callable[[Message], Reply]
+) -> dict[Any, Reply | Exception]:
+    """Each node's reply to its one message, or why it gave none."""
+    nodes = [message.metadata.dst_node_id for message in messages]
+    replies: dict[Any, Reply | Exception] = dict.fromkeys(nodes, TimeoutError("no reply"))
+    for message in exchange(grid, messages, timeout):
+        if (node := message.metadata.src_node_id) in replies:
+            try:
+                replies[node] = RuntimeError(message.error.reason) if message.has_error() else read(message)
+            except Exception as error:  # whatever one client sends, the others go on
+                replies[node] = error
+    return replies
+
+
+def _succeeded(result: Any) -> Any:
+    if result.status.code != Code.OK:
+        raise RuntimeError(result.status.message)
+    return result
 
 
 def _node(proxy: Any) -> Any:

@@ -13,6 +13,7 @@ from fedworth.errors import FedworthError
 from fedworth.files import PathLike
 from fedworth.integrations.at_sites import check_consent, value_by_asking
 from fedworth.integrations.flower.apis import declared_in
+from fedworth.integrations.flower.messages import exchange
 from fedworth.integrations.flower.mods import SCORE
 from fedworth.integrations.flower.names import Names
 from fedworth.integrations.flower.notes import Notes, read_masks
@@ -55,7 +56,7 @@ def value_at_sites(
         >>> result = value_at_sites("run", grid, metric="accuracy", share_models=True)  # doctest: +SKIP
     """
     check_consent(share_models)
-    if not hasattr(grid, "send_and_receive"):
+    if not hasattr(grid, "push_messages"):
         raise FedworthError(f"Expected the Grid of a ServerApp's main function, not {grid!r}.")
     run = run if isinstance(run, Run) else Run(Path(run).expanduser())
     without = options.get("without_sites") or ()
@@ -102,7 +103,7 @@ class _Sites:
         ]
         replies = {
             (reply.metadata.group_id, reply.metadata.src_node_id): reply
-            for reply in (self._grid.send_and_receive(messages, timeout=self._timeout) if nodes else ())
+            for reply in exchange(self._grid, messages, self._timeout)
         }
         declared = {node: declared_in(r.content) for (_, node), r in replies.items() if r.has_content()}
         names = {node: self._names.last(node) for node in nodes}
