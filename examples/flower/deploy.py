@@ -49,8 +49,7 @@ class Deployment:
             self.stop(name)
 
     def start_link(self):
-        options = ["--fleet-api-address", f"127.0.0.1:{free_port()}", *self.link_options]
-        self._start("link", "flower-superlink", self.port, options)
+        self._start("link", "flower-superlink", self.port, self.link_options)
 
     def start_node(self, name, partition, *options):
         config = [
