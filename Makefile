@@ -1,4 +1,6 @@
 PYTHON ?= python3
+# Ray has no build for the newest Python.
+FRAMEWORKS_PYTHON ?= python$(shell cat .python-version)
 BIN := .venv/bin
 # Flower and lifelines hold other libraries back, so they get an environment of their own.
 FRAMEWORKS := $(CURDIR)/.venv-frameworks/bin
@@ -19,7 +21,7 @@ lint: install
 
 # Against a built wheel, which must also run outside the checkout.
 test-frameworks:
-	$(PYTHON) -m venv .venv-frameworks
+	$(FRAMEWORKS_PYTHON) -m venv .venv-frameworks
 	$(FRAMEWORKS)/pip install --quiet --constraint constraints.txt ".[dev,flower,nvflare,ray]" lifelines
 	cd "$$(mktemp -d)" && "$(FRAMEWORKS)/fedworth" demo
 	$(FRAMEWORKS)/pytest -m "" tests/test_output_shapes.py::test_the_c_index_is_that_of_lifelines \
