@@ -204,3 +204,16 @@ def test_the_command_line_takes_both(cli, run, tmp_path):
         assert status == 0, err
         assert cli("verify", tmp_path / "result.json", "--run", run, *way)[0] == 0
     assert "north" in out
+
+
+def test_annotations_may_name_what_only_a_type_checker_imports(trained, run):
+    def annotated(weights, inputs: NDArray):  # noqa: F821
+        return predict(weights, inputs)
+
+    class Annotated(nn.Sequential):
+        def forward(self, pixels: Tensor):  # noqa: F821
+            return super().forward(pixels)
+
+    expected = fedworth.value(run, trained.model, TEST, game="or").values
+    for way in ((annotated, (X, Y)), (Annotated(*trained.model), [({"pixels": TEST[0]}, TEST[1])])):
+        assert fedworth.value(run, *way, game="or").values == pytest.approx(expected)

@@ -1,6 +1,7 @@
 """From what a user hands over to a scorer."""
 
 import inspect
+from annotationlib import Format
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -148,7 +149,7 @@ def _is_predict(model: Any) -> bool:
     if isinstance(model, nn.Module | type) or not callable(model):
         return False
     try:
-        parameters = inspect.signature(model).parameters.values()
+        parameters = inspect.signature(model, annotation_format=Format.FORWARDREF).parameters.values()
     except ValueError:
         return True
     return any(p.default is p.empty and p.kind is not p.VAR_KEYWORD for p in parameters)

@@ -1,6 +1,7 @@
 """Calling a module with a batch, and finding the outputs in what it returns."""
 
 import inspect
+from annotationlib import Format
 from collections.abc import Mapping
 from typing import Any
 
@@ -22,7 +23,7 @@ def call(module: nn.Module, inputs: Inputs) -> Any:
                 return module(inputs.positional)  # it wants them as one argument
             except Exception:
                 raise error from None
-    parameters = inspect.signature(module.forward).parameters
+    parameters = inspect.signature(module.forward, annotation_format=Format.FORWARDREF).parameters
     if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
         return module(**inputs.named)
     if known := {name: tensor for name, tensor in inputs.named.items() if name in parameters}:
