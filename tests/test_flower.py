@@ -150,6 +150,14 @@ def test_the_weight_is_the_metric_that_the_strategy_uses(tmp_path):
     assert (run.rounds[0].weights, run.policy) == ({"a": 7, "b": 14, "c": 21}, "a" * 64)
 
 
+def test_a_strategy_may_be_annotated_with_names_that_only_a_type_checker_imports(tmp_path):
+    class Annotated(current.FedAvg):
+        def aggregate_train(self, server_round: int, replies: Iterable[Message]):  # noqa: F821
+            return super().aggregate_train(server_round, replies)
+
+    assert np.array_equal(start(record(Annotated(), tmp_path / "run")), Run(tmp_path / "run").latest()["w"])
+
+
 @pytest.mark.parametrize("restore", [False, True])
 def test_a_restarted_server_resumes_with_or_without_its_momentum(tmp_path, restore):
     first = record(current.FedAdam(), tmp_path / "run")

@@ -3,6 +3,7 @@
 import inspect
 import operator
 import time
+from annotationlib import Format
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -37,7 +38,7 @@ class _Hook:
         self.method: Callable[..., Any] = method.method if isinstance(method, _Hook) else method
 
     def __call__(self, *arguments: Any, **named: Any) -> Any:
-        bound = inspect.signature(self.method).bind(*arguments, **named)
+        bound = inspect.signature(self.method, annotation_format=Format.FORWARDREF).bind(*arguments, **named)
         # Where the method takes **kwargs, the order of the call is all there is to go by.
         return self.hook(self.method, *bound.args, *bound.kwargs.values())
 
