@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Iterable
-from typing import Any, TypeVar
+from typing import Any
 
 from fedworth.errors import FedworthError, whole_number
 from fedworth.files import PathLike
@@ -14,10 +14,8 @@ from fedworth.integrations.live import LiveRecording, rule_to_record
 from fedworth.policy import PolicyChoice
 from fedworth.run.servers import ServerRule, as_rule
 
-Strategy = TypeVar("Strategy")
 
-
-def record(
+def record[Strategy](
     strategy: Strategy,
     path: PathLike,
     *,

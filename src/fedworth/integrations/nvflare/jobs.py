@@ -5,7 +5,7 @@ import inspect
 import json
 import sys
 from collections.abc import Iterable, Mapping
-from typing import Any, TypeVar
+from typing import Any
 
 from nvflare.app_common.app_constant import AppConstants
 
@@ -24,10 +24,8 @@ from fedworth.run.servers import ServerRule, as_rule
 from fedworth.run.validation import checked_terms
 from fedworth.valuation import value
 
-Job = TypeVar("Job")
 
-
-def record(
+def record[Job](
     job: Job,
     path: PathLike,
     *,
@@ -78,7 +76,7 @@ def record(
     return job
 
 
-def value_at_sites(
+def value_at_sites[Job](
     job: Job,
     run: PathLike,
     out: PathLike,
