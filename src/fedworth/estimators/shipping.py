@@ -7,12 +7,13 @@ import site
 import sys
 import sysconfig
 import tempfile
+from annotationlib import Format, ForwardRef, get_annotations
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from importlib import import_module
 from importlib.metadata import PackageNotFoundError, distribution
 from pathlib import Path
-from types import ModuleType
+from types import FunctionType, ModuleType
 from typing import IO, Any
 
 from fedworth.errors import refusing
@@ -29,10 +30,35 @@ def pack(thing: object) -> bytes:
             if module.__name__ not in cloudpickle.list_registry_pickle_by_value():
                 cloudpickle.register_pickle_by_value(module)
                 stack.callback(cloudpickle.unregister_pickle_by_value, module)
-        return bytes(cloudpickle.dumps(thing))
+        return _pickled(thing)
     # Such a module may hold a lock or a connection. Then the workers must have it themselves.
     with refusing("Cannot send the game to the cluster", Exception):
-        return bytes(cloudpickle.dumps(thing))
+        return _pickled(thing)
+
+
+def _pickled(thing: object) -> bytes:
+    """An annotation may name what only a type checker imports. cloudpickle alone would fail on that."""
+    from ray import cloudpickle
+
+    class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+        def reducer_override(self, part: Any) -> Any:
+            if isinstance(part, ForwardRef):  # it holds all the globals of its module
+                return ForwardRef, (part.__forward_arg__,)
+            try:
+                return super().reducer_override(part)
+            except NameError:
+                return super().reducer_override(_with_annotations_as_text(part))
+
+    Pickler(file := io.BytesIO(), pickle.HIGHEST_PROTOCOL).dump(thing)
+    return file.getvalue()
+
+
+def _with_annotations_as_text(function: FunctionType) -> FunctionType:
+    twin = FunctionType(function.__code__, function.__globals__, closure=function.__closure__)
+    for name in ("name", "qualname", "module", "doc", "defaults", "kwdefaults", "dict"):
+        setattr(twin, f"__{name}__", getattr(function, f"__{name}__"))
+    twin.__annotations__ = get_annotations(function, format=Format.STRING)
+    return twin
 
 
 def unpack(packed: bytes, device: str) -> Any:
