@@ -33,11 +33,18 @@ def builds(folder):
 @pytest.mark.frameworks
 def test_every_way_to_score_gives_the_local_values(folder):
     found = json.loads((folder / "found.json").read_text())
-    assert len(found) == 15
+    assert len(found) == 18
     assert {"from a laptop", "a class in a file", "evaluate blend", "predictions"} <= found.keys()
     for name, (local, remote) in found.items():
         assert remote == pytest.approx(local, abs=1e-12), name
     assert (folder / "refusal").read_text().startswith("The utility must return one number per coalition")
+
+
+@pytest.mark.frameworks
+def test_the_sampled_rows_were_fewer_than_all_and_the_local_ones(folder):
+    local, remote = json.loads((folder / "sampled.json").read_text())
+    assert remote == local
+    assert min(local) < max(local)
 
 
 @pytest.mark.frameworks

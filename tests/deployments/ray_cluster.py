@@ -6,10 +6,12 @@ import signal
 import socket
 import time
 from contextlib import suppress
+from importlib import import_module
 from pathlib import Path
 
 import numpy as np
 import ray
+import torch
 from ray.cluster_utils import Cluster
 
 import fedworth
@@ -20,16 +22,29 @@ from fedworth.simulation import Retrain, Training, federate
 
 HERE = Path.cwd()
 MODEL = """
+import dataclasses
+import typing
 import torch
 from layers import product
+
+if typing.TYPE_CHECKING:
+    from torch import Tensor
+
+class Pair(typing.NamedTuple):
+    inputs: Tensor
+    weights: Tensor
+
+@dataclasses.dataclass
+class Output:
+    logits: Tensor
 
 class Own(torch.nn.Module):
     def __init__(self):
         super().__init__()
         self.w = torch.nn.Parameter(torch.zeros(5))
 
-    def forward(self, inputs):
-        return product(inputs, self.w)
+    def forward(self, inputs: Tensor, *, scale: float = 1.0) -> Tensor:
+        return Output(product(*Pair(inputs, scale * self.w))).logits
 """
 
 
@@ -62,7 +77,9 @@ class Fragile(Game):
 
 
 def compare(name, value, *inputs, on=True, **options):
-    found[name] = [value(*inputs, cluster=where, **options).values for where in (None, on)]
+    results = [value(*inputs, cluster=where, **options) for where in (None, on)]
+    found[name] = [result.values for result in results]
+    return results
 
 
 def watched_wait(running, wait=ray.wait, **options):
@@ -91,6 +108,10 @@ for model, games in [("perceptron", GAMES.keys() - {"blend"}), ("cnn", ["replay"
     compare(f"retrain {model}", fedworth.shapley, Retrain(federation))
     for game in games:
         compare(f"{game} {model}", fedworth.value, run, game=game)
+
+federate("digits", "shards", 6, "cnn", Training(rounds=1, epochs=1, rate=0.1)).record("six")
+sampled = compare("sampled rows", fedworth.value, "six", estimator="sampled-rows", precision=0.5)
+(HERE / "sampled.json").write_text(json.dumps([result.row_sample.rows for result in sampled]))
 
 random = np.random.default_rng(0)
 x, truth, sizes = random.normal(size=(200, 5)), random.normal(size=5), {"a": 3, "b": 2, "c": 1}
@@ -127,10 +148,30 @@ Path("own/layers.py").write_text("def product(a, b):\n    return a @ b\n")
 np.savez("test.npz", x=x, y=y)
 compare("a class in a file", from_the_command_line)
 
+torch.manual_seed(0)
+backbone = torch.nn.Sequential(torch.nn.Linear(5, 64), torch.nn.Tanh(), torch.nn.Linear(64, 2))
+backbone[0].requires_grad_(False)
+head = {key: backbone.state_dict()[key] for key in ("2.weight", "2.bias")}
+heads = {name: {key: tensor + torch.randn_like(tensor) for key, tensor in head.items()} for name in sizes}
+with fedworth.Recorder("head", head) as recorder:
+    mean = {key: sum(each[key] for each in heads.values()) / len(heads) for key in head}
+    recorder.add_round(heads, dict.fromkeys(sizes, 1), mean)
+compare("a frozen backbone", fedworth.value, "head", backbone, (x, y), metric="log-loss")
+
 try:
     fedworth.shapley(lambda coalitions: [1, 2], 4, cluster=True)
 except fedworth.FedworthError as refusal:
     (HERE / "refusal").write_text(str(refusal))
+ray.shutdown()
+
+
+def stream():
+    import_module("fedworth.updates.matrix").IN_MEMORY_BYTES = 0
+
+
+stream()
+ray.init(address=cluster.address, runtime_env={"worker_process_setup_hook": stream})
+compare("a streamed run", fedworth.value, "cnn")
 (HERE / "found.json").write_text(json.dumps(found))
 ray.shutdown()
 cluster.shutdown()
