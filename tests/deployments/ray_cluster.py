@@ -6,7 +6,6 @@ import signal
 import socket
 import time
 from contextlib import suppress
-from importlib import import_module
 from pathlib import Path
 
 import numpy as np
@@ -19,6 +18,7 @@ from fedworth.cli import main
 from fedworth.estimators import Game, GameSpec
 from fedworth.games import GAMES
 from fedworth.simulation import Retrain, Training, federate
+from fedworth.updates import matrix
 
 HERE = Path.cwd()
 MODEL = """
@@ -94,6 +94,8 @@ with socket.create_server(("127.0.0.1", 0)) as free:
     port = free.getsockname()[1]
 SMALL, found, in_flight = {"object_store_memory": 2**27}, {}, []
 head = {"num_cpus": 0, "include_dashboard": False, "ray_client_server_port": port}
+# For ray:// the head forks while gRPC runs in other threads, and the child can hang before it starts.
+os.environ["GRPC_ENABLE_FORK_SUPPORT"] = "0"
 cluster = Cluster(True, head_node_args=head | SMALL)
 ray.wait, wait = watched_wait, ray.wait
 compare("killed", fedworth.shapley, Fragile(), on=cluster.address)
@@ -166,11 +168,12 @@ ray.shutdown()
 
 
 def stream():
-    import_module("fedworth.updates.matrix").IN_MEMORY_BYTES = 0
+    matrix.IN_MEMORY_BYTES = 0
 
 
 stream()
 ray.init(address=cluster.address, runtime_env={"worker_process_setup_hook": stream})
+assert ray.get(ray.remote(lambda: matrix.IN_MEMORY_BYTES).remote()) == 0
 compare("a streamed run", fedworth.value, "cnn")
 (HERE / "found.json").write_text(json.dumps(found))
 ray.shutdown()
