@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
+from annotationlib import Format
 from torch import nn
 
 from fedworth.errors import FedworthError
@@ -160,7 +161,7 @@ def _is_predict(model: Any) -> bool:
     if isinstance(model, nn.Module | type) or not callable(model):
         return False
     try:
-        parameters = inspect.signature(model).parameters.values()
+        parameters = inspect.signature(model, annotation_format=Format.FORWARDREF).parameters.values()
     except ValueError:
         return True
     return any(p.default is p.empty and p.kind is not p.VAR_KEYWORD for p in parameters)
