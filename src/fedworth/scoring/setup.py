@@ -2,12 +2,12 @@
 
 import inspect
 import logging
+from annotationlib import Format
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
-from annotationlib import Format
 from torch import nn
 
 from fedworth.errors import FedworthError
