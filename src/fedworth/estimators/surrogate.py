@@ -29,7 +29,8 @@ class Surrogate(Estimator):
     """Fit a smooth model of the game to the coalitions scored, and take that model's Shapley values.
 
     A budget alone is spent whole. Otherwise the sample grows until the precision is reached.
-    A `selective` one picks among random coalitions where that pays, which releases up to 0.3 never did.
+    A `selective` one chooses coalitions whose errors cancel, where that pays. Results that were saved
+    without this setting drew theirs at random.
     """
 
     name = "surrogate"
@@ -59,19 +60,16 @@ class Surrogate(Estimator):
             noise, wanted = pot_noise(found.values[:, 0], found.margins), precision or DEFAULT_PRECISION
             if noise <= wanted or (budget and not precision) or cache.everyone[0] <= cache.nobody[0]:
                 return found
-            # Noise falls at least as the square root of the sample grows.
-            needed = int(1.1 * spend * (noise / wanted) ** 2)
             if spend >= min(most, design.most):
+                # Noise falls at least as the square root of the sample grows.
+                needed = int(1.1 * spend * (noise / wanted) ** 2)
                 shortfall = (
                     f"Stopped short at {cache.evaluations:,} coalitions: sampling noise may move "
                     f"{noise:.1%} of a pot, not the {wanted:.1%} wanted. "
                     f"That could take a budget of {min(needed, 1 << n):,}."
                 )
                 return ShapleyEstimate(found.values, found.margins, shortfall=shortfall)
-            if self._herds(n) and spend < _QUICK_FIT:  # small steps do not overshoot
-                spend = min(most, int(spend * min(2, max(1.1, sqrt(noise / wanted)))))
-            else:
-                spend = min(most, max(int(1.25 * spend), min(3 * spend, int(spend * noise / wanted * 1.1))))
+            spend = min(most, self._next_spend(n, spend, noise, wanted))
 
     def fit(self, groups: list[Coalitions], cache: UtilityCache) -> ShapleyEstimate:
         """The values from `groups`, which are the coalitions of each size from 1 to n − 1."""
@@ -80,7 +78,8 @@ class Surrogate(Estimator):
         values, variance = np.tile(gain / n, (n, 1)), np.zeros(n)
         with progress.task("Fitting the surrogate", len(groups)) as advance:
             for block in _blocks(groups):
-                terms, term_variance = size_terms(block, [cache(group) for group in block], self._herds(n))
+                utilities = [cache(group) for group in block]
+                terms, term_variance = size_terms(block, utilities, measure_noise=self._herds(n))
                 values, variance = values + terms, variance + term_variance
                 advance(len(block))
         # The terms sum to 0 over clients but for rounding.
@@ -88,6 +87,12 @@ class Surrogate(Estimator):
 
     def _herds(self, n: int) -> bool:
         return self.selective and n in _HERDED_CLIENTS
+
+    def _next_spend(self, n: int, spend: int, noise: float, wanted: float) -> int:
+        """Small steps waste fewer coalitions, but each costs a fit."""
+        if self._herds(n) and spend < _QUICK_FIT:
+            return int(spend * min(2, max(1.1, sqrt(noise / wanted))))
+        return max(int(1.25 * spend), min(3 * spend, int(spend * noise / wanted * 1.1)))
 
 
 def _blocks(groups: list[Coalitions]) -> Iterator[list[Coalitions]]:
