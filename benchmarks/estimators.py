@@ -13,14 +13,14 @@ from fedworth.scoring.setup import ScoringInputs
 from fedworth.simulation import Data, Training, federate, load_data
 from fedworth.valuation import make_game
 
+QUICK_PEERS = ["SVARM", "KernelSHAP", "UnbiasedKernelSHAP", "LeverageSHAP", "OddSHAP"]
 PEERS = [
-    "SVARM",
-    "KernelSHAP",
-    "UnbiasedKernelSHAP",
+    *QUICK_PEERS,
     "PermutationSamplingSV",
     "StratifiedSamplingSV",
     "OwenSamplingSV",
     "kADDSHAP",
+    "PolySHAP",
 ]
 SPLITS = ["dirichlet-0.5", "shards", "heavy-noise"]
 BUDGETS = {8: [64, 128], 12: [150, 500], 16: [250, 1000], 50: [500, 2000], 100: [1000, 3000]}
@@ -47,8 +47,7 @@ def peer(name, game, n, budget, seed):
         seen.update(row.tobytes() for row in coalitions)
         return game(coalitions)
 
-    options = {"max_order": 1 if n > 16 else 2} if name == "kADDSHAP" else {}
-    found = getattr(shapiq.approximator, name)(n=n, random_state=seed, **options).approximate(budget, utility)
+    found = getattr(shapiq.approximator, name)(n=n, random_state=seed).approximate(budget, utility)
     return np.array([found[(i,)] for i in range(n)]), len(seen)
 
 
@@ -76,7 +75,7 @@ def error(data, folder):
             )
             for budget in budgets:
                 found = {}
-                for name in PEERS if n <= 16 else PEERS[:3]:
+                for name in PEERS if n <= 16 else QUICK_PEERS:
                     runs = [peer(name, utility, n, budget, seed) for seed in SEEDS]
                     found[name] = (
                         np.mean([np.abs(estimate - truth) for estimate, _ in runs]),

@@ -55,9 +55,10 @@ def measure(run, test, truth, seeds):
             abs(found.value - due.value) <= np.hypot(found.sampling, due.sampling) + 1e-12
             for found, due in zip(result.members, truth.members, strict=True)
         ]
+    close = sum(error <= 0.01 for error in errors)
     return (
         f"{np.mean(counts):5,.0f} models, {repeats} twice, {np.mean(errors):.1%} of a pot off "
-        f"(at most {max(errors):.1%}), {np.mean(held):4.0%} in their intervals"
+        f"(within 1% in {close} of {seeds}), {np.mean(held):4.0%} in their intervals"
     )
 
 
@@ -82,6 +83,6 @@ if __name__ == "__main__":
     )
     small = Data(train, tuple(part[:TEST_ROWS] for part in test))
     with tempfile.TemporaryDirectory() as scratch:
-        for part, members, seeds in [("ten", 10, 3), ("twenty", 20, 1)]:
+        for part, members, seeds in [("ten", 10, 20), ("twenty", 20, 3)]:
             if part in options.only:
                 table(small, scratch, members, seeds)
