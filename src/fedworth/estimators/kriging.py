@@ -75,7 +75,9 @@ def _noise(residuals: Floats, errors: Floats, precision: Floats, in_surprises: F
 
     Two sums of squares are set equal to what they are expected to be (MINQUE: Rao 1971).
     """
-    expected = [[len(residuals) - means, precision.sum()], [precision.sum(), in_surprises @ precision]]
+    expected = np.array(
+        [[len(residuals) - means, precision.sum()], [precision.sum(), in_surprises @ precision]]
+    )
     _, noise = np.linalg.lstsq(expected, [residuals @ errors, errors @ errors], rcond=1e-9)[0]
     return max(0.0, float(noise))
 

@@ -22,6 +22,8 @@ _BLOCK = 4000  # coalitions fitted together
 _QUICK_FIT = 2000  # coalitions
 # Fewer clients leave little to choose from. Among more, choosing gains too little for its time.
 _HERDED_CLIENTS = range(7, 33)
+# With fewer clients the noise is estimated so roughly that frequent looks stop too soon, and save little.
+_LEAST_FOR_SMALL_STEPS = 9
 
 
 @dataclass(frozen=True)
@@ -90,7 +92,7 @@ class Surrogate(Estimator):
 
     def _next_spend(self, n: int, spend: int, noise: float, wanted: float) -> int:
         """Small steps waste fewer coalitions, but each costs a fit."""
-        if self._herds(n) and spend < _QUICK_FIT:
+        if self._herds(n) and n >= _LEAST_FOR_SMALL_STEPS and spend < _QUICK_FIT:
             return int(spend * min(2, max(1.1, sqrt(noise / wanted))))
         return max(int(1.25 * spend), min(3 * spend, int(spend * noise / wanted * 1.1)))
 
