@@ -63,3 +63,13 @@ def test_a_result_of_version_2_its_payout_and_its_statement_verify():
     )
     assert checked.result_sha256 == fedworth.Result.load(folder / "result.json").sha256
     assert (checked.statements, checked.rescored, checked.payout.total) == (("alice",), True, 1500)
+
+
+def test_a_result_of_version_3_on_sampled_rows_its_payout_and_its_statement_verify():
+    folder = STORED / "result-3"
+    saved = fedworth.Result.load(folder / "result.json")
+    checked = fedworth.verify(folder / "payout.json", folder / "1-client-1.html", run=STORED / "replay-1/run")
+    assert saved.row_sample.rows == (200, 200, 40, 40, 200)
+    assert checked.result_sha256 == saved.sha256
+    assert checked.largest_difference < 1e-9
+    assert (checked.statements, checked.payout.amounts["client-1"]) == (("client-1",), Decimal("158.65"))
