@@ -9,7 +9,7 @@ from torch import nn
 import fedworth
 from fedworth.scoring.metrics import METRICS
 from fedworth.scoring.stacked import StackedScorer
-from fedworth.simulation import Federation, Pooled, Retrain, Training, federate, stacked
+from fedworth.simulation import Federation, Pooled, Retrain, Training, federate
 from tests import federations
 from tests.federations import CLASSES, FEATURES, TEST
 from tests.test_stacked import SAMPLED, STACKABLE, Recurrent, played, sampled_task
@@ -158,16 +158,6 @@ def test_retraining_gives_the_cpus_models(game, settings):
     )
     torch.testing.assert_close(on_gpu, on_cpu, atol=1e-4, rtol=0)
     torch.testing.assert_close(on_gpu, again, atol=0, rtol=0)
-
-
-def test_retraining_on_tensor_cores_gives_the_same_values(monkeypatch):
-    def values():
-        federation = federate("digits", "dirichlet-0.5", 4, training=Training(rounds=3, epochs=2, rate=0.1))
-        return fedworth.shapley(Retrain(federation, "log-loss")).values
-
-    expected = values()
-    monkeypatch.setattr(stacked, "_LARGE_STEP", 0)
-    assert values() == pytest.approx(expected, abs=1e-3)
 
 
 def test_one_seed_fixes_a_convolutional_run(tmp_path):

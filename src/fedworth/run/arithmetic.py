@@ -39,14 +39,6 @@ def float32_arithmetic() -> Iterator[None]:
 
 
 @contextmanager
-def tf32_products() -> Iterator[None]:
-    """Matrix products on a GPU's tensor cores: factors keep three digits, and sums stay in float32."""
-    with ExitStack() as undo:
-        _switch(undo, _BACKENDS.cuda.matmul, "fp32_precision", "tf32")
-        yield
-
-
-@contextmanager
 def seeded(device: torch.device, seed: int) -> Iterator[None]:
     """Fixed draws on the CPU and on `device`. It restores the caller's, and touches no other GPU."""
     with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):

@@ -14,7 +14,7 @@ from fedworth.results import Provenance
 from fedworth.run.states import State
 from fedworth.scoring.blocks import Block, batch_blocks
 from fedworth.scoring.constants import constant_outputs
-from fedworth.scoring.ensemble import Ensemble
+from fedworth.scoring.ensemble import Ensemble, Runner
 from fedworth.scoring.metrics import MetricSpec
 from fedworth.scoring.model import Model
 from fedworth.scoring.sampling.picked import RowRunner
@@ -111,10 +111,14 @@ class OutputScorer:
 
     def ensemble(self, models: Sequence[Callable[[], State]]) -> Callable[[Tensor], Tensor]:
         """A function from weights [ensembles, models] to the scores of those means of the models' outputs."""
-        ensemble = Ensemble(self.model, self.metric, models)
+        ensemble = Ensemble(self.model, self.metric, models, self.side_by_side(len(models)))
         return lambda weights: self._in_groups(
             len(weights), len(weights), lambda part: ensemble.blocks(weights[part])
         )
+
+    def side_by_side(self, count: int) -> Runner | None:
+        """A quicker way to run that many of an ensemble's models than one by one."""
+        return None
 
     def sampler(self, references: Iterable[ModelBatch], count: int) -> RowSampler | None:
         """Estimates scores from a few rows, where that is sound. It runs `count` references in full."""

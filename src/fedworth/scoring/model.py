@@ -2,12 +2,13 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 
 import torch
 from torch import Tensor
 
 from fedworth.errors import FedworthError
+from fedworth.run.arithmetic import seeded
 from fedworth.scoring.inputs import Batch
 from fedworth.scoring.test_set import TestSet
 
@@ -38,15 +39,9 @@ class Model(ABC):
         """What its outputs depend on, besides the run and the inputs."""
         return iter(())
 
-    @contextmanager
-    def fixed_randomness(self) -> Iterator[None]:
+    def fixed_randomness(self) -> AbstractContextManager[None]:
         """A model that is random even in evaluation mode makes the same draws for every coalition."""
-        with torch.random.fork_rng(devices=[self.device] if self.device.type == "cuda" else []):
-            torch.default_generator.manual_seed(0)
-            if self.device.type == "cuda":
-                with torch.cuda.device(self.device):
-                    torch.cuda.manual_seed(0)
-            yield
+        return seeded(self.device, 0)
 
     def fit_batches(self, test: TestSet) -> TestSet:
         """The test set in the batches that suit this model, or in the user's own if those matter."""

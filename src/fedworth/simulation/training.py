@@ -18,7 +18,6 @@ from fedworth.scoring.module.network import private_copy
 from fedworth.simulation.datasets import Examples
 
 Loss = Callable[[Tensor, Tensor], Tensor]
-Step = Callable[[Tensor], None]  # trains on the rows with these numbers
 
 
 @dataclass(frozen=True)
@@ -101,9 +100,7 @@ class PlainTrainer(Trainer):
                 self._module.load_state_dict({key: stack[index] for key, stack in job.models.items()})
                 with full_precision(), seeded(self._device, job.seed), refusing("Training failed", Exception):
                     order = self._trainable(job.order).to(self._device)
-                    step = descent(self._module.parameters(), self._batch_loss, self._data, self._training)
-                    for rows in minibatches(order, self._training.batch):
-                        step(rows)
+                    descend(self._module.parameters(), self._batch_loss, self._data, order, self._training)
                 for key, tensor in self._module.state_dict().items():
                     trained[key][index] = tensor
             yield trained
@@ -127,12 +124,11 @@ class PlainTrainer(Trainer):
         return self._loss(self._module(inputs), labels)
 
 
-def minibatches(order: Tensor, size: int) -> Iterator[Tensor]:
-    return (rows for epoch in order if len(epoch) for rows in epoch.split(size))
-
-
-def descent(parameters: Iterable[Tensor], loss: Loss, data: Examples, training: Training) -> Step:
-    """A function that takes one step down `loss(inputs, labels)` on the given rows, in place."""
+@torch.enable_grad()
+def descend(
+    parameters: Iterable[Tensor], loss: Loss, data: Examples, order: Tensor, training: Training
+) -> None:
+    """Minibatch descent on `loss(inputs, labels)`, in place."""
     trained = [parameter for parameter in parameters if parameter.requires_grad]
     starts = [parameter.detach().clone() for parameter in trained] if training.proximal else []
     optimizer = (
@@ -141,17 +137,12 @@ def descent(parameters: Iterable[Tensor], loss: Loss, data: Examples, training: 
         else torch.optim.SGD(trained, training.rate, training.momentum, fused=True)
     )
     inputs, labels = data
-
-    @torch.enable_grad()
-    def step(rows: Tensor) -> None:
-        optimizer.zero_grad()
-        loss(inputs[rows], labels[rows]).backward()
-        # The gradient of FedProx's μ/2·‖w − start‖² (Li et al. 2020).
-        for parameter, start in zip(trained, starts, strict=False):
-            if parameter.grad is not None:
-                parameter.grad.add_(parameter.detach() - start, alpha=training.proximal)
-        # Adam wants to be told that it is being recorded, and warns if it is told so at other times.
-        optimizer.param_groups[0]["capturable"] = inputs.is_cuda and torch.cuda.is_current_stream_capturing()
-        optimizer.step()
-
-    return step
+    for epoch in order:
+        for rows in epoch.split(training.batch) if len(epoch) else ():
+            optimizer.zero_grad()
+            loss(inputs[rows], labels[rows]).backward()
+            # The gradient of FedProx's μ/2·‖w − start‖² (Li et al. 2020).
+            for parameter, start in zip(trained, starts, strict=False):
+                if parameter.grad is not None:
+                    parameter.grad.add_(parameter.detach() - start, alpha=training.proximal)
+            optimizer.step()

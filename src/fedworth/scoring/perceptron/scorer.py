@@ -4,7 +4,7 @@ A first layer's output is linear in its weights. So it is computed for a few bas
 mixed for each model, in blocks that stay in the processor's cache. Later layers are exact.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import cached_property
 from weakref import WeakKeyDictionary
@@ -15,7 +15,7 @@ from torch import Tensor
 from fedworth.run.states import State
 from fedworth.scoring.base import OutputScorer
 from fedworth.scoring.blocks import Block
-from fedworth.scoring.ensemble import Ensemble, States
+from fedworth.scoring.ensemble import Runner, States
 from fedworth.scoring.layout import Targets
 from fedworth.scoring.metrics import MetricSpec
 from fedworth.scoring.model import agree
@@ -117,13 +117,8 @@ class PerceptronScorer(OutputScorer):
         else:
             yield from self._in_torch(len(models), first, mixing, later)
 
-    def ensemble(self, models: States) -> Callable[[Tensor], Tensor]:
-        if not self._is_for_kernel(len(models)):
-            return super().ensemble(models)
-        ensemble = Ensemble(self.model, self.metric, models, self._side_by_side)
-        return lambda weights: self._in_groups(
-            len(weights), len(weights), lambda part: ensemble.blocks(weights[part])
-        )
+    def side_by_side(self, count: int) -> Runner | None:
+        return self._side_by_side if self._is_for_kernel(count) else None
 
     def _side_by_side(self, states: States, numbers: list[int]) -> Iterator[tuple[slice, int, Tensor]]:
         """An ensemble's `Runner`."""
