@@ -233,7 +233,9 @@ def test_the_command_line_plans_as_the_library_does(cli, tmp_path, monkeypatch):
     RESULT.save("pilot.json")
     lines = [f"{name},0.5,{cost},0.3,900" for name, cost in zip("vwxyz", range(1, 6), strict=True)]
     (tmp_path / "devices.csv").write_text("\n".join(["device,time,cost,weight,Samples", *lines]))
-    (tmp_path / "rows.csv").write_text("member;rows\n" + "\n".join(map("{};{}".format, NAMES, ROWS)))
+    (tmp_path / "rows.csv").write_text(
+        "member;rows\n" + "\n".join(map("{};{}".format, NAMES, ROWS, strict=True))
+    )
     command = "crowd", "plan", "devices.csv", "--pilot", "pilot.json", "--point-worth", 10
     expected = plan(devices([900] * 5, list("vwxyz")), pilot=PILOT)
 

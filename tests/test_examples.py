@@ -2,6 +2,7 @@
 
 import doctest
 import importlib
+import inspect
 import re
 import runpy
 import sys
@@ -52,3 +53,11 @@ def test_the_examples_in_docstrings(module, tmp_path, monkeypatch):
             .run(test)
             .failed
         )
+
+
+@pytest.mark.parametrize("name", sorted({*fedworth.__all__} - {"FedworthError"}))
+def test_a_public_signature_can_be_inspected(name):
+    public = getattr(fedworth, name)
+    methods = [each for key, each in inspect.getmembers(public, inspect.isfunction) if key[0] != "_"]
+    for each in [public, *methods]:
+        assert isinstance(inspect.signature(each), inspect.Signature)

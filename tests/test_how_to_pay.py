@@ -39,7 +39,8 @@ def _shows(printed, line):
     words, figures = _FIGURE.split(line), _FIGURE.findall(line)
     pattern = f"({_FIGURE.pattern})".join(re.escape(_squeezed(part)) for part in words).replace(r"\ ", " ?")
     return any(
-        all(map(_is_close, match.groups(), figures)) for match in re.finditer(pattern, _squeezed(printed))
+        all(map(_is_close, match.groups(), figures, strict=True))
+        for match in re.finditer(pattern, _squeezed(printed))
     )
 
 

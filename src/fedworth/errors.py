@@ -3,9 +3,6 @@
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from numbers import Integral
-from typing import TypeVar
-
-T = TypeVar("T")
 
 
 class FedworthError(Exception):
@@ -17,7 +14,7 @@ def as_typed(name: object) -> str:
     return "-".join(str(name).lower().replace("_", " ").split())
 
 
-def choose(kind: str, name: str, options: Mapping[str, T]) -> T:
+def choose[T](kind: str, name: str, options: Mapping[str, T]) -> T:
     """Look an option up by the name that a user typed."""
     if as_typed(name) not in options:
         raise FedworthError(f"There is no {kind} {name!r}. Choose from: {', '.join(options)}.")

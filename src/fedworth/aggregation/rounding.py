@@ -26,7 +26,7 @@ class Rounding:
     underflow: float
 
     @classmethod
-    def of(cls, dtypes: Iterable[torch.dtype], additions: int) -> "Rounding":
+    def of(cls, dtypes: Iterable[torch.dtype], additions: int) -> Rounding:
         # Even a float64 server may have computed its weights in float32.
         formats = [torch.finfo(dtype) for dtype in {torch.float32, *dtypes} if dtype.is_floating_point]
         # Each addition can be off by half a unit in the last place, and so can the few other operations.

@@ -34,7 +34,7 @@ def demo(json: Json = False) -> None:
     say("", f"The report is {_keep(payout, result)}")
 
 
-def _keep(payout: "fedworth.Payout", result: "fedworth.Result") -> Path:
+def _keep(payout: fedworth.Payout, result: fedworth.Result) -> Path:
     """Write the report and the result in a folder that did not exist."""
     from fedworth.report import write_report
 

@@ -19,7 +19,7 @@ def inspect(run: RunFolder, json: Json = False) -> None:
     report(opened, json)
 
 
-def report(opened: "fedworth.Run", json: bool) -> None:
+def report(opened: fedworth.Run, json: bool) -> None:
     from fedworth.aggregation.check import averaged_keys, check_aggregates
     from fedworth.cli.output import print_json
 
@@ -39,7 +39,7 @@ def report(opened: "fedworth.Run", json: bool) -> None:
     opened.check_complete()
 
 
-def describe(run: "fedworth.Run") -> dict[str, Any]:
+def describe(run: fedworth.Run) -> dict[str, Any]:
     from dataclasses import asdict
 
     from fedworth.aggregation.check import unchecked_rounds
@@ -71,13 +71,13 @@ def describe(run: "fedworth.Run") -> dict[str, Any]:
     }
 
 
-def _authenticated(run: "fedworth.Run", client: Any, numbers: Iterable[int]) -> str:
+def _authenticated(run: fedworth.Run, client: Any, numbers: Iterable[int]) -> str:
     proven = [run.rounds[number - 1].authenticated for number in numbers]
     answers = {"unknown" if clients is None else "yes" if client in clients else "no" for clients in proven}
     return answers.pop() if len(answers) == 1 else "at times" if "yes" in answers else "no"
 
 
-def _show(summary: dict[str, Any], run: "fedworth.Run") -> None:
+def _show(summary: dict[str, Any], run: fedworth.Run) -> None:
     from rich.filesize import decimal
 
     from fedworth.cli.output import print_table, say
@@ -149,7 +149,7 @@ def _about_solo_runs(summary: dict[str, Any]) -> Iterator[str]:
     yield from (f"{what}: {', '.join(map(str, clients))}." for what, clients in lines.items() if clients)
 
 
-def _checkpoints(solos: Sequence["Solo"]) -> str:
+def _checkpoints(solos: Sequence[Solo]) -> str:
     shown = [f"{solo.rounds}" + " (late)" * solo.late for solo in solos]
     return ", ".join(shown if len(shown) < 6 else [*shown[:2], "...", shown[-1]]) or "none"
 

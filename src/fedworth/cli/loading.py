@@ -63,7 +63,7 @@ def model_names(run: Path | None, policy: object, columns: str | None, classes: 
 
 
 def load_test_set(
-    spec: str, label: str | None = None, columns: "Names | None" = None, classes: "Names | None" = None
+    spec: str, label: str | None = None, columns: Names | None = None, classes: Names | None = None
 ) -> Any:
     """The test set in a file, or from a factory. `label` names a file's array or column of labels."""
     from fedworth.integrations.test_sets import read_test_set
@@ -82,7 +82,7 @@ def load_test_set(
     return in_models_order(factory(spec)(), columns, classes)
 
 
-def _show_order(test: "Examples", is_named: bool) -> None:
+def _show_order(test: Examples, is_named: bool) -> None:
     """On stderr, so that it does not end up in our JSON."""
     from fedworth.names import listed
 

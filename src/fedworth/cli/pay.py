@@ -54,7 +54,7 @@ def pay(
     say(*(f"Saved {path}." for path in (out, csv) if path))
 
 
-def load_result(path: Path) -> "fedworth.Result | fedworth.Payout":
+def load_result(path: Path) -> fedworth.Result | fedworth.Payout:
     from fedworth.payouts.payout import load_either
 
     if path.is_dir():

@@ -61,7 +61,7 @@ def reproduce(
     say(*findings, f"Wrote the CSV files and plots in {out}.", *[SCALED_DOWN] * quick)
 
 
-def _show_paper(summary: "pd.DataFrame") -> None:
+def _show_paper(summary: pd.DataFrame) -> None:
     from fedworth.cli.output import print_table, say
 
     for (clients, rounds), panel in summary.groupby(["clients", "rounds"]):
@@ -77,7 +77,7 @@ def _show_paper(summary: "pd.DataFrame") -> None:
     )
 
 
-def _show_fidelity(errors: "pd.DataFrame") -> None:
+def _show_fidelity(errors: pd.DataFrame) -> None:
     from fedworth.cli.output import print_table, say
 
     say("Part of a pot paid to the wrong clients, against exact retraining, on the harder splits")
@@ -85,7 +85,7 @@ def _show_fidelity(errors: "pd.DataFrame") -> None:
     print_table(["Method", *means], _rows(means, ".1%"))
 
 
-def _rows(table: "pd.DataFrame", style: str) -> list[list[Any]]:
+def _rows(table: pd.DataFrame, style: str) -> list[list[Any]]:
     return [
         [name, *(format(cell, style) if cell == cell else "" for cell in row)]
         for name, *row in table.itertuples()

@@ -120,7 +120,7 @@ def value(
     show_and_save(result, out, overwrite, json)
 
 
-def show_and_save(result: "fedworth.Result", out: Path | None, overwrite: bool, json: bool) -> None:
+def show_and_save(result: fedworth.Result, out: Path | None, overwrite: bool, json: bool) -> None:
     from fedworth.cli.output import print_json, say
     from fedworth.cli.tables import result_document, show_result
 
@@ -157,7 +157,7 @@ def load_inputs(
     }
 
 
-def _with_tolerance(estimator: str, tolerance: float) -> "Estimator":
+def _with_tolerance(estimator: str, tolerance: float) -> Estimator:
     from fedworth.estimators import AdjustedTmc, Tmc
 
     return choose("estimator with a tolerance", estimator, {"tmc": Tmc, "adjusted-tmc": AdjustedTmc})(

@@ -80,7 +80,7 @@ def value_predictions(
 
 def load_predictions(
     table: Path,
-    result: "fedworth.Result",
+    result: fedworth.Result,
     label: str | None,
     together: str | None,
     classes: str | None,

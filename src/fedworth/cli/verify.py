@@ -76,7 +76,7 @@ def verify(
     say(f"Result {found.result_sha256}", *found.notes, *_findings(found, loaded))
 
 
-def _findings(found: "Verification", result: "Result") -> list[str]:
+def _findings(found: Verification, result: Result) -> list[str]:
     lines = [
         f"Checked: the values of {len(result.members):,} members follow from the "
         f"{found.coalitions:,} saved utilities."

@@ -30,16 +30,16 @@ class Groups:
     size: Floats  # Σ rows² / Σ rows over the devices
 
     @classmethod
-    def of(cls, coalitions: NDArray[np.bool_], rows: Floats) -> "Groups":
+    def of(cls, coalitions: NDArray[np.bool_], rows: Floats) -> Groups:
         totals = coalitions @ rows
         return cls(totals, coalitions @ rows**2 / totals)
 
     @classmethod
-    def growing(cls, rows: Floats) -> "Groups":
+    def growing(cls, rows: Floats) -> Groups:
         """The first 1, 2, ... devices."""
         return cls(rows.cumsum(), (rows**2).cumsum() / rows.cumsum())
 
-    def __getitem__(self, places: Any) -> "Groups":
+    def __getitem__(self, places: Any) -> Groups:
         return Groups(self.rows[places], self.size[places])
 
 

@@ -39,7 +39,7 @@ _INHERITED = (
 class GameSpec:
     """How another machine gets the same game."""
 
-    build: Callable[[Path, str], "Game"]  # from a folder that holds copies of `files`, on a device
+    build: Callable[[Path, str], Game]  # from a folder that holds copies of `files`, on a device
     files: tuple[Path, ...] = ()
     may_use_gpu: bool = False
 
@@ -78,11 +78,11 @@ class Game(ABC):
         """About the most that one of those rows moves a utility by turning. 0 if it moves smoothly."""
         return 0.0
 
-    def sampled(self, windows: Windows) -> "Game":
+    def sampled(self, windows: Windows) -> Game:
         """The same game, with each utility estimated from a window of the `sample_rows`."""
         raise NotImplementedError
 
-    def inherit(self, game: "Game") -> None:
+    def inherit(self, game: Game) -> None:
         """Take on the traits of a game that this one wraps."""
         for name in _INHERITED:
             setattr(self, name, getattr(game, name))

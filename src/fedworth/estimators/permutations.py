@@ -45,7 +45,7 @@ class Tmc(Estimator):
             whole_number(f"`{name}`", getattr(self, name), least=1)
 
     @classmethod
-    def as_printed(cls) -> "Tmc":
+    def as_printed(cls) -> Tmc:
         """The paper's own rule, which can stop by chance at the second iteration."""
         return cls(patience=1, least_permutations=1, together=1, of_gain=False)
 

@@ -41,7 +41,7 @@ class Rostered(Game):
     def jump(self) -> float:
         return self._game.jump()
 
-    def sampled(self, windows: Windows) -> "Rostered":
+    def sampled(self, windows: Windows) -> Rostered:
         first_ids = np.unique(self._owners, return_index=True)[1]
         return Rostered(self._game.sampled(lambda ids: windows(ids[:, first_ids])), self._payees)
 

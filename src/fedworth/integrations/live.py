@@ -27,7 +27,7 @@ SECRET = "secure aggregation hides the clients' models from the server"
 RELAY = "clients train one after another or among themselves, so the server takes no mean"
 _REVEALS = "A solo run shows the server a client's own model, with no noise from the server, and stores it."
 
-_open: "weakref.WeakValueDictionary[Path, LiveRecording]" = weakref.WeakValueDictionary()
+_open: weakref.WeakValueDictionary[Path, LiveRecording] = weakref.WeakValueDictionary()
 
 
 def unsupported(name: str, reason: str) -> FedworthError:

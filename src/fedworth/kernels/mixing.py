@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable, Iterator, Mapping
 from functools import lru_cache
-from typing import TypeVar
 
 from llvmlite import ir
 from torch import Tensor
@@ -12,10 +11,11 @@ from fedworth.kernels.program import WIDTH, Array, Program, Shape, Value, lanes,
 
 TOGETHER = 6  # sums that are kept in the registers
 _PLACE = ir.IntType(32)
-Size = TypeVar("Size", int, str)
 
 
-def scratch_shapes(widths: tuple[int, ...], room: Size, rank: Size) -> dict[str, tuple[int | Size, ...]]:
+def scratch_shapes[Size: (int, str)](
+    widths: tuple[int, ...], room: Size, rank: Size
+) -> dict[str, tuple[int | Size, ...]]:
     """Of the tensors that each thread needs for itself, with `room` for so many blocks."""
     inputs, units, *later = widths
     return {

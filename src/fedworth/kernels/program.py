@@ -35,19 +35,19 @@ def lanes(number: float) -> Value:
 class Array:
     """A view of 32-bit numbers, indexed one axis at a time."""
 
-    code: "Program"
+    code: Program
     pointer: Value
     strides: tuple[Value, ...]
 
-    def __getitem__(self, index: int | Value) -> "Array":
+    def __getitem__(self, index: int | Value) -> Array:
         return Array(self.code, self.after(index).pointer, self.strides[1:])
 
-    def after(self, start: int | Value) -> "Array":
+    def after(self, start: int | Value) -> Array:
         """self[start:]"""
         offset = self.code.mul(whole(start), self.strides[0])
         return Array(self.code, self.code.gep(self.pointer, [offset]), self.strides)
 
-    def transposed(self) -> "Array":
+    def transposed(self) -> Array:
         """With the first two axes swapped."""
         return Array(self.code, self.pointer, (self.strides[1], self.strides[0], *self.strides[2:]))
 

@@ -35,10 +35,10 @@ class Payout:
     # The value that each was paid by, after the policy's rules. Excluded members have none.
     claims: dict[Client, float] = field(default_factory=dict, repr=False)
     # The instalments before this one. Each holds its own, so comparing them all again would take ages.
-    earlier: tuple["Payout", ...] = field(default=(), repr=False, compare=False)
+    earlier: tuple[Payout, ...] = field(default=(), repr=False, compare=False)
 
     @property
-    def chain(self) -> tuple["Payout", ...]:
+    def chain(self) -> tuple[Payout, ...]:
         """Every instalment so far, ending with this one."""
         return (*self.earlier, self)
 

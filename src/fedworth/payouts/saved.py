@@ -54,5 +54,5 @@ def is_payout_file(path: PathLike) -> bool:
         content = Path(path).read_bytes()
     try:
         return bool(json.loads(content)["format"] == SavedPayout.FORMAT)
-    except (ValueError, RecursionError, LookupError, TypeError):
+    except ValueError, RecursionError, LookupError, TypeError:
         return False

@@ -21,7 +21,7 @@ class ModelOptions(Record):
     without_sites: tuple[str, ...] = ()
 
     @classmethod
-    def of(cls, **stated: Any) -> "ModelOptions":
+    def of(cls, **stated: Any) -> ModelOptions:
         try:
             return cls(**{name: given for name, given in stated.items() if given is not None})
         except ValidationError as error:

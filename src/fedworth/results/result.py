@@ -226,14 +226,14 @@ class Result(Document, Provenance):
                 "shares or payouts. Use the estimator auto."
             )
 
-    def to_frame(self) -> "DataFrame":
+    def to_frame(self) -> "DataFrame":  # noqa: UP037  # or `inspect.signature` would fail
         """A row for each member: its value, the ends of its interval, and its share."""
         from pandas import DataFrame, Index
 
         rows = [(m.value, *m.interval, m.share.value if m.share else math.nan) for m in self.members]
         return DataFrame(rows, Index(list(self.values), name="member"), ["value", "low", "high", "share"])
 
-    def plot(self) -> "Plot":
+    def plot(self) -> "Plot":  # noqa: UP037
         """The values with their intervals."""
         from fedworth.results.figures import value_plot
 

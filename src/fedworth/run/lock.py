@@ -26,7 +26,7 @@ def is_held(lock: Path) -> bool:
                     import fcntl
 
                     fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
-            except (BlockingIOError, PermissionError):
+            except BlockingIOError, PermissionError:
                 return True
     except OSError:  # no such file, or a file system without locks
         return False

@@ -114,7 +114,7 @@ class Run:
         """A hash for each round, which every later state of this run shares."""
         return self._manifest.lineage()
 
-    def first(self, rounds: int) -> "Run":
+    def first(self, rounds: int) -> Run:
         """The first rounds as a run of their own.
 
         Of the solo models that were added after the next round, it has only those that it uses.
@@ -141,7 +141,7 @@ class Run:
         used = (manifest.solo_file(c, s.rounds) for c in whole.solos for s in whole.solo_checkpoints(c))
         return self._only({*then, *used})
 
-    def as_of(self, fingerprint: str | None, rounds: int | None) -> "Run":
+    def as_of(self, fingerprint: str | None, rounds: int | None) -> Run:
         """The run as it was valued, before more rounds or solo models were added to it."""
         if fingerprint == self.fingerprint:
             return self
@@ -158,7 +158,7 @@ class Run:
             f"fingerprint {fingerprint}."
         )
 
-    def _only(self, names: Collection[str]) -> "Run":
+    def _only(self, names: Collection[str]) -> Run:
         part = copy.copy(self)
         part._manifest, part.is_part = self._manifest.only(names), True
         part.rounds = self.rounds[: part._manifest.rounds]

@@ -101,7 +101,7 @@ class OutputScorer:
                 filled = (
                     constant[:, None].repeat(1, s[0], 1, s[1:].numel() // layout.channels) for s in shapes
                 )
-                return self._blocks_of(slice(None), map(layout.from_items, filled, shapes))
+                return self._blocks_of(slice(None), map(layout.from_items, filled, shapes, strict=True))
 
             with suppress(FedworthError):
                 found.append(self._in_groups(1, 1, blocks)[0])

@@ -17,12 +17,12 @@ class Inputs:
     def __iter__(self) -> Iterator[Tensor]:
         return iter([*self.positional, *self.named.values()])
 
-    def holding(self, tensors: list[Tensor]) -> "Inputs":
+    def holding(self, tensors: list[Tensor]) -> Inputs:
         """The same arguments, with other tensors."""
         count = len(self.positional)
         return Inputs(tuple(tensors[:count]), dict(zip(self.named, tensors[count:], strict=True)))
 
-    def map(self, function: Callable[[Tensor], Tensor]) -> "Inputs":
+    def map(self, function: Callable[[Tensor], Tensor]) -> Inputs:
         return self.holding([function(tensor) for tensor in self])
 
 
@@ -50,23 +50,23 @@ class Batch:
         shapes = tuple(tensor.shape[1:] for tensor in (*self.inputs, self.labels))
         return (shapes, tuple(self.inputs.named)) if self.divisible else self.start
 
-    def select(self, rows: Tensor) -> "Batch":
+    def select(self, rows: Tensor) -> Batch:
         """Those of its rows. They have no one place in the test set."""
         return Batch(self.inputs.map(lambda tensor: tensor[rows]), self.labels[rows])
 
-    def part(self, start: int, stop: int) -> "Batch":
+    def part(self, start: int, stop: int) -> Batch:
         inputs = self.inputs.map(lambda tensor: tensor[start:stop])
         return Batch(inputs, self.labels[start:stop], self.start + start)
 
-    def first(self, rows: int) -> "Batch":
+    def first(self, rows: int) -> Batch:
         return self.part(0, rows) if self.divisible else self
 
-    def split(self, rows: int) -> list["Batch"]:
+    def split(self, rows: int) -> list[Batch]:
         if not self.divisible:
             return [self]
         return [self.part(start, start + rows) for start in range(0, len(self), rows)]
 
-    def map(self, function: Callable[[Tensor], Tensor]) -> "Batch":
+    def map(self, function: Callable[[Tensor], Tensor]) -> Batch:
         """The same batch, with `function` applied to each input."""
         return replace(self, inputs=self.inputs.map(function))
 

@@ -22,7 +22,7 @@ class Targets(NamedTuple):
     rows: Tensor  # [items]: the test row of each
     start: int  # the first item's place among all
 
-    def to(self, device: torch.device) -> "Targets":
+    def to(self, device: torch.device) -> Targets:
         return Targets(self.labels.to(device), self.rows.to(device), self.start)
 
 

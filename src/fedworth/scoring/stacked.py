@@ -22,7 +22,7 @@ from fedworth.updates import ModelBatch
 _MOST_PARAMETERS = 2**22  # that differ between models
 
 
-def stacked_scorer(network: Network, survey: Survey, metric: MetricSpec) -> "StackedScorer | None":
+def stacked_scorer(network: Network, survey: Survey, metric: MetricSpec) -> StackedScorer | None:
     """The stacked scorer, on a GPU. A CPU is kept busy by one model."""
     if network.device.type != "cuda" or survey.models.matrix.parameters > _MOST_PARAMETERS:
         return None

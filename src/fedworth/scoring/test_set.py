@@ -64,13 +64,13 @@ class TestSet:
         """The same batches, in a form that can be sent elsewhere and read again."""
         return [(batch.inputs.map(Tensor.cpu), batch.labels) for batch in self.batches]
 
-    def holding(self, batches: list[Batch]) -> "TestSet":
+    def holding(self, batches: list[Batch]) -> TestSet:
         """The same rows, in other batches."""
         changed = copy.copy(self)
         changed.batches = batches
         return changed
 
-    def regrouped(self, most_rows: int) -> "TestSet":
+    def regrouped(self, most_rows: int) -> TestSet:
         """In batches that are large enough to be quick and small enough to fit."""
         return self.holding(list(_regrouped(self.batches, min(most_rows, _BATCH_ROWS))))
 

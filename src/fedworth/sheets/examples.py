@@ -37,7 +37,7 @@ class Examples(tuple[Any, Any]):
     def __getnewargs__(self) -> tuple[Any, ...]:
         return self.source, self[0], self[1]
 
-    def arranged(self, columns: Sequence[str] | None, classes: Sequence[str] | None) -> "Examples":
+    def arranged(self, columns: Sequence[str] | None, classes: Sequence[str] | None) -> Examples:
         inputs = self._inputs
         if columns and self.columns:
             inputs = {name: inputs[name] for name in find_columns(self.source, columns, self.columns)}

@@ -89,7 +89,7 @@ class Federation:
             self.device, self.may_use_gpu = find_device("cpu"), False
             logging.getLogger("fedworth").warning("Trying the CPU in place of the GPU. %s", failure)
 
-    def on(self, device: str) -> "Federation":
+    def on(self, device: str) -> Federation:
         """The same federation, trained on another device."""
         moved = copy.copy(self)
         moved.device = find_device(device)

@@ -20,12 +20,12 @@ _WRITING = 8  # a model that goes through a file costs about as much as reading 
 class Bounds:
     """How far a layer may lie below and above `centre`, for each of its outputs."""
 
-    centre: "ModelBatch"
+    centre: ModelBatch
     down: Tensor  # [models, outputs]
     up: Tensor
     axes: Mapping[str, int]  # of each tensor: 0 if the outputs come first, and −1 if last
 
-    def __getitem__(self, models: slice | Tensor) -> "Bounds":
+    def __getitem__(self, models: slice | Tensor) -> Bounds:
         return Bounds(self.centre[models], self.down[models], self.up[models], self.axes)
 
     def parts(self) -> list[slice]:
@@ -48,15 +48,15 @@ class ModelBatch:
 
     matrix: UpdateMatrix
     coefficients: Tensor  # [models, matrix.rows]
-    overrides: "ModelBatch | None" = None  # tensors that follow a rule of their own, such as buffers
+    overrides: ModelBatch | None = None  # tensors that follow a rule of their own, such as buffers
     bounds: Bounds | None = None
 
     @classmethod
-    def of(cls, initial: State, stacks: State, roles: TensorRoles) -> "ModelBatch":
+    def of(cls, initial: State, stacks: State, roles: TensorRoles) -> ModelBatch:
         """Models that are already built, given as stacked tensors."""
         count = len(next(iter(stacks.values())))
 
-        def batch(keys: list[str], from_initial: int) -> "ModelBatch":
+        def batch(keys: list[str], from_initial: int) -> ModelBatch:
             rows = {key: torch.cat([initial[key][None], stacks[key]]).to(roles.dtype) for key in keys}
             for stack in rows.values() if from_initial else ():
                 stack[1:] -= stack[0]
@@ -69,7 +69,7 @@ class ModelBatch:
         )
 
     @classmethod
-    def displaced(cls, matrix: UpdateMatrix, overrides: "ModelBatch | None") -> "ModelBatch":
+    def displaced(cls, matrix: UpdateMatrix, overrides: ModelBatch | None) -> ModelBatch:
         """The matrix's first row plus each of the others."""
         coefficients = torch.eye(matrix.rows, dtype=torch.float64)[1:]
         coefficients[:, 0] = 1
@@ -78,7 +78,7 @@ class ModelBatch:
     def __len__(self) -> int:
         return len(self.coefficients)
 
-    def __getitem__(self, models: slice | Tensor) -> "ModelBatch":
+    def __getitem__(self, models: slice | Tensor) -> ModelBatch:
         overrides, bounds = self.overrides, self.bounds
         return ModelBatch(
             self.matrix, self.coefficients[models], overrides and overrides[models], bounds and bounds[models]
@@ -113,7 +113,7 @@ class ModelBatch:
         for part in self._split(self.matrix.rows // 2):
             yield from part._through_a_file(size, device)
 
-    def _split(self, most: int) -> Iterator["ModelBatch"]:
+    def _split(self, most: int) -> Iterator[ModelBatch]:
         """Into parts of about equal size."""
         size = math.ceil(len(self) / math.ceil(len(self) / most)) if len(self) else 1
         return (self[start : start + size] for start in range(0, len(self), size))

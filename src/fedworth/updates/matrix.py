@@ -97,11 +97,11 @@ class UpdateMatrix(ABC):
             torch.mm(coefficients, vectors, out=flat[key][:, columns])
         return {key: stack.view(count, *self.shapes[key]) for key, stack in flat.items()}
 
-    def combined(self, coefficients: Tensor, rows: Tensor) -> "UpdateMatrix":
+    def combined(self, coefficients: Tensor, rows: Tensor) -> UpdateMatrix:
         """The matrix of those combinations of `rows`, which is computed whenever it is used."""
         return _Combined(self, coefficients, rows)
 
-    def only(self, keys: Sequence[str]) -> "UpdateMatrix":
+    def only(self, keys: Sequence[str]) -> UpdateMatrix:
         """The same rows at `keys` alone."""
         if len(keys) == len(self.shapes):
             return self
@@ -109,11 +109,11 @@ class UpdateMatrix(ABC):
         UpdateMatrix.__init__(part, self.rows, {key: self.shapes[key] for key in keys}, self.dtype)
         return part.in_memory()
 
-    def in_memory(self) -> "UpdateMatrix":
+    def in_memory(self) -> UpdateMatrix:
         """The same matrix, in memory if it is small."""
         return self.loaded() if self.fits else self
 
-    def on(self, device: torch.device) -> "UpdateMatrix":
+    def on(self, device: torch.device) -> UpdateMatrix:
         """A copy on a card, which is made once. Or else the matrix itself, if there is no room."""
         if device.type == "cpu" or self.device != CPU:
             return self
@@ -122,15 +122,15 @@ class UpdateMatrix(ABC):
             self._copies[device] = self._filled(self.blank(self.rows, device)) if has_room else None
         return self._copies[device] or self
 
-    def loaded(self) -> "InMemoryMatrix":
+    def loaded(self) -> InMemoryMatrix:
         return self._filled(self.blank(self.rows))
 
-    def blank(self, rows: int, device: torch.device = CPU) -> "InMemoryMatrix":
+    def blank(self, rows: int, device: torch.device = CPU) -> InMemoryMatrix:
         """A matrix with these columns, to be filled."""
         blank = partial(uninitialised, rows, dtype=self.dtype, device=device)
         return InMemoryMatrix(rows, {key: blank(*shape) for key, shape in self.shapes.items()}, self.dtype)
 
-    def _filled(self, matrix: "InMemoryMatrix") -> "InMemoryMatrix":
+    def _filled(self, matrix: InMemoryMatrix) -> InMemoryMatrix:
         for key, columns, vectors in self.blocks(list(self.shapes)):
             matrix.flat[key][:, columns].copy_(vectors)
         return matrix

@@ -19,7 +19,7 @@ class RoundIndex:
     updates: Tensor  # the rows of their updates
     weights: Tensor
 
-    def alone(self) -> "RoundIndex":
+    def alone(self) -> RoundIndex:
         """The same round in a matrix of its own: the model before it, the step, and the updates."""
         return replace(self, step=1, updates=2 + torch.arange(len(self.clients)))
 

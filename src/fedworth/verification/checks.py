@@ -51,10 +51,10 @@ def verify(
     pot: Amount | None = None,
     policy: PolicyChoice = None,
     earlier: Earlier = (),
-    run: "PathLike | Run | None" = None,
+    run: "PathLike | Run | None" = None,  # noqa: UP037  # or `inspect.signature` would fail
     model: Any = None,
     test: Any = None,
-    metric: "MetricChoice | None" = None,
+    metric: "MetricChoice | None" = None,  # noqa: UP037
     evaluate: Any = None,
     device: Any = "auto",
     predictions: Any = None,

@@ -50,7 +50,7 @@ class _Shaken:
     def scores(self, models: ModelBatch) -> Tensor:
         return torch.cat([self._scorer.scores(batch) for _, batch in self.batches(models)])
 
-    def sampler(self, references: Iterable[ModelBatch], count: int) -> "_ShakenSampler | None":
+    def sampler(self, references: Iterable[ModelBatch], count: int) -> _ShakenSampler | None:
         shaken = (batch for models in references for _, batch in self.batches(models))
         sampler = self._scorer.sampler(shaken, count)
         return _ShakenSampler(sampler, self) if sampler else None

@@ -19,7 +19,7 @@ class SpanWalk:
         self._history, self._vectors, self._predictor = history, vectors, predictor
         self._globals = travelled(history.rounds, vectors)
 
-    def on(self, device: torch.device) -> "SpanWalk":
+    def on(self, device: torch.device) -> SpanWalk:
         return SpanWalk(self._history, self._vectors.to(device), self._predictor)
 
     def trace(self, coalitions: Tensor) -> Trace:

@@ -36,7 +36,7 @@ class SoloServer:
         self._model = copy.deepcopy(FLModelUtils.from_shareable(first))
         self._model.current_round = self._model.current_round or 0
 
-    def fresh(self) -> "SoloServer":
+    def fresh(self) -> SoloServer:
         return SoloServer(self._controller, self._first)
 
     def message(self, model: State) -> Any:

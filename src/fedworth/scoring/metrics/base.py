@@ -22,7 +22,7 @@ class MetricSpec:
     """A metric before it has met a test set."""
 
     name: str
-    build: Callable[[Task], "Metric"]
+    build: Callable[[Task], Metric]
     kind: Kind
     per_channel: bool = False
     higher_is_better: bool = True

@@ -64,7 +64,7 @@ class _Backbone:
         after = self._split(sample)
         # Watching misses what TorchScript or NumPy does with trained tensors.
         same_calls = before.top.matches(after.top, len(sample))
-        if not (same_calls and all(map(identical, before.activations, after.activations))):
+        if not (same_calls and all(map(identical, before.activations, after.activations, strict=True))):
             raise CannotSplitError("What seemed frozen depends on the trained tensors.")
 
     def run(self) -> tuple[Top, TestSet]:
@@ -123,7 +123,7 @@ class _Backbone:
             found = [top(activations) for _, activations in pairs]
             self._whole.load(state)  # which may do more than the top's loading
             with self._whole.fixed_randomness():
-                if not all(map(agree, found, (self._whole(rows) for rows, _ in pairs))):
+                if not all(map(agree, found, (self._whole(rows) for rows, _ in pairs), strict=True)):
                     raise CannotSplitError("The top gives other outputs than the whole module.")
 
 

@@ -30,7 +30,7 @@ def call(module: nn.Module, inputs: Inputs) -> Any:
         return module(**known)
     try:
         return module(dict(inputs.named))
-    except (AttributeError, TypeError):
+    except AttributeError, TypeError:
         if len(inputs.named) > 1:
             raise
     return module(*inputs.named.values())  # it wants the one tensor, not the dict

@@ -63,12 +63,12 @@ class Program:
                 del values[number]
         return values[self.output.number]
 
-    def matches(self, traced: "Program", rows: int) -> bool:
+    def matches(self, traced: Program, rows: int) -> bool:
         """Whether it makes the very calls that were `traced` on a batch of so many rows."""
         same_tensors = list(map(id, self.held)) == list(map(id, traced.held))
         return same_tensors and self.output == traced.output and self._steps_for(rows) == traced.steps
 
-    def for_any_rows(self, rows: int, other: "Program", other_rows: int) -> "Program | None":
+    def for_any_rows(self, rows: int, other: Program, other_rows: int) -> Program | None:
         """From the traces of two batches, if they differ only in sizes that are multiples of the rows."""
         others = leaves(other.steps)
 

@@ -76,7 +76,7 @@ class _Memory:
 
 @dataclass(eq=False)
 class _Value:
-    tensor: "weakref.ref[Tensor]"
+    tensor: weakref.ref[Tensor]
     memory: _Memory
     origin: _Source
     slot: Slot | None = None

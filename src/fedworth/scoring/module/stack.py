@@ -41,7 +41,7 @@ class Stack:
         self._numbers_per_input = made / max(1, sum(tensor.numel() for tensor in sample.inputs))
 
     @classmethod
-    def checked(cls, network: Network, models: ModelBatch, batch: Batch) -> "Stack | None":
+    def checked(cls, network: Network, models: ModelBatch, batch: Batch) -> Stack | None:
         """None unless two `models` together give what each gives alone, on the same rows and on their own."""
         if network.prepares_for_eval or not batch.divisible:
             return None
@@ -51,7 +51,7 @@ class Stack:
             stack = cls(network, sample)
             for inputs, axis in ((sample.inputs, None), (own, 0)):
                 found = stack._together(weights, inputs, axis)
-                if not all(map(agree, found, stack._in_turn(weights, inputs, axis))):
+                if not all(map(agree, found, stack._in_turn(weights, inputs, axis), strict=True)):
                     return None
         except Exception:  # as when it is random, or branches on a tensor's value
             return None
@@ -73,7 +73,7 @@ class Stack:
     def _run(self, weights: State, inputs: Inputs, axis: int | None) -> Tensor:
         try:
             return self._together(weights, inputs, axis)
-        except (FedworthError, RuntimeError):  # as when another program holds the card's memory
+        except FedworthError, RuntimeError:  # as when another program holds the card's memory
             pass
         return self._in_turn(weights, inputs, axis)
 

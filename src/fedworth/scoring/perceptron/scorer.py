@@ -40,7 +40,7 @@ _SKETCH_WIDTH = 2048
 _CACHED_NUMBERS = {"cpu": 2**19, "cuda": 2**27}
 
 
-def perceptron_scorer(network: Network, survey: Survey, metric: MetricSpec) -> "PerceptronScorer | None":
+def perceptron_scorer(network: Network, survey: Survey, metric: MetricSpec) -> PerceptronScorer | None:
     """The quick scorer, if the network computes a perceptron and it gives the same outputs."""
     ends, batches = survey.models, survey.task.test.batches
     if network.prepares_for_eval or survey.outputs is None or not survey.understood or not survey.task.by_row:
@@ -58,7 +58,7 @@ def perceptron_scorer(network: Network, survey: Survey, metric: MetricSpec) -> "
     scorer = PerceptronScorer(network, survey, metric, perceptron)
     expected = torch.cat([each.reshape(2, each.shape[1], -1).mT for each in survey.outputs], dim=2)
     found = torch.cat([outputs.clone() for _, outputs, _ in scorer.outputs(ends)], dim=2)
-    return scorer if all(map(agree, found, expected)) else None
+    return scorer if all(map(agree, found, expected, strict=True)) else None
 
 
 class PerceptronScorer(OutputScorer):

@@ -76,7 +76,7 @@ class FittedControl:
         rows = self._task.test.shuffled[(draws[:, None] + torch.arange(length)) % self._task.test.rows]
         outputs = self._runner.by_row(models, torch.cat([self._fit_rows.expand(len(rows), -1), rows], dim=1))
         broken, size = _clear_broken(outputs), _fitting(self._features[0].numel(), outputs.device)
-        scores = map(self._estimated, outputs.split(size), rows.to(outputs.device).split(size))
+        scores = map(self._estimated, outputs.split(size), rows.to(outputs.device).split(size), strict=True)
         return torch.cat(list(scores)).cpu().masked_fill_(broken, torch.nan)
 
     def whole_scores(self, outputs: Tensor) -> Tensor:

@@ -58,7 +58,9 @@ class RowRunner:
             for parts in alike.values():
                 whole = joined([pool.rows.select(rows[own] - pool.rows.start) for pool, own in parts])
                 size = max(pool.batch_size for pool, _ in parts)
-                yield from map(Picked, whole.split(size), torch.cat([own for _, own in parts]).split(size))
+                yield from map(
+                    Picked, whole.split(size), torch.cat([own for _, own in parts]).split(size), strict=True
+                )
 
     def by_row(self, models: ModelBatch, rows: Tensor) -> Tensor:
         """Each model's outputs on its own of `rows`, as [models, channels, rows]. A row is one item."""
