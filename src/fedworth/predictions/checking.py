@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
+from itertools import chain
 from numbers import Real
 from typing import Any
 
@@ -28,12 +29,13 @@ class Predictions:
     weights: dict[Client, float]  # in the members' order
     outputs: list[Array]  # each member's, and last the joint model's, all in one shape
     labels: Array
+    is_double: bool  # whether they are scored in double precision
 
     @property
     def fingerprint(self) -> str:
         """In single precision and with names as text, so that arrays and a table saved from them agree."""
         named = [(str(client), weight) for client, weight in self.weights.items()]
-        return digest([named, *(as_tensor(each.astype(np.float32) + 0) for each in self.outputs)])
+        return digest(chain([named], (as_tensor(each.astype(np.float32) + 0) for each in self.outputs)))
 
 
 def checked(
@@ -59,6 +61,7 @@ def checked(
     has_text = truth.dtype.kind == "U"
     if truth.ndim == 1 and (metric.kind == "classes" or (metric.kind == "any" and has_text)):
         outputs, truth = as_class_scores(arrays, truth, classes, metric.name)
+        is_double = any(each.ndim == 1 and each.dtype == np.float64 for each in outputs.values())
     else:
         for owner, array in (arrays | {LABELS: truth}).items():
             if array.dtype.kind == "U":
@@ -66,6 +69,7 @@ def checked(
                     f"The metric {metric.name} needs numbers, but there is text in what is given for {owner}."
                 )
         outputs = {owner: array.astype(np.float64, copy=False) for owner, array in arrays.items()}
+        is_double = True
         if metric.kind in ("classes", "masks"):
             check_one_kind(outputs)
     for owner, array in outputs.items():
@@ -74,7 +78,7 @@ def checked(
                 f"The predictions of {owner} have the shape {list(array.shape)}, and those of {JOINT} "
                 f"{list(outputs[JOINT].shape)}. Give them all in one form."
             )
-    return Predictions(sizes, list(outputs.values()), truth)
+    return Predictions(sizes, list(outputs.values()), truth, is_double)
 
 
 def _by_member(given: Any, name: str) -> dict[Client, Any]:

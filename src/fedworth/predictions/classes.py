@@ -118,8 +118,9 @@ def _places(owner: str, given: Array, names: Names) -> Array:
     return places.astype(np.int64)
 
 
-def _tidied(owner: str, array: Array, are_probabilities: bool) -> Array:
-    array = array.astype(np.float64)
+def _tidied(owner: str, given: Array, are_probabilities: bool) -> Array:
+    """A table that needs no change is not copied."""
+    array = given.astype(np.float64)
     if array.ndim > 1 and are_probabilities:
         sums = array.sum(1)
         for row in np.flatnonzero(abs(sums - 1) > min(0.5, _ROUNDING * array.shape[1]))[:1]:
@@ -127,9 +128,11 @@ def _tidied(owner: str, array: Array, are_probabilities: bool) -> Array:
                 f"The probabilities of {owner} at position {row:,} sum to {sums[row]:.4g}, not to 1."
             )
         if abs(sums - 1).max() > 1e-5:
-            array /= sums[:, None]
+            given = array = array / sums[:, None]
     if array.shape[1:] == (2,):
         array = array[:, 1] if are_probabilities else array[:, 1] - array[:, 0]
+    if array.ndim > 1:
+        return given if given.dtype.kind == "f" else array.astype(np.float32)
     # Single precision is quicker, but would turn a near-certain yes into a certain one.
     single = array.astype(np.float32)
-    return array if array.ndim == 1 and ((single == 1) & (array < 1)).any() else single
+    return array if ((single == 1) & (array < 1)).any() else single

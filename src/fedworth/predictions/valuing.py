@@ -115,8 +115,8 @@ def make_game(
 ) -> PredictionsBlend:
     """To the scorer, a model is its place among the predictions, and an input is the number of a row."""
     outputs, labels = predictions.outputs, predictions.labels
-    is_double = any(each.dtype == np.float64 for each in outputs)
-    joint = {PLACE: torch.tensor([len(outputs) - 1], dtype=torch.float64 if is_double else torch.float32)}
+    dtype = torch.float64 if predictions.is_double else torch.float32
+    joint = {PLACE: torch.tensor([len(outputs) - 1], dtype=dtype)}
 
     def look_up(weights: Any, rows: Any) -> Any:
         return outputs[int(weights[PLACE][0])][rows]
