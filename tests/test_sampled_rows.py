@@ -3,8 +3,10 @@ import pickle
 from functools import partial
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
+from scipy import sparse
 from torch import nn
 from torch.nn import functional
 
@@ -241,6 +243,49 @@ def test_rows_are_not_sampled_where_that_is_unsound(federation, costly, last, me
     game = federations.game(run, module(CLASSES, last), test, metric=metric)
     assert solve.automatic(game, None, None).name == "exact"
     assert fedworth.shapley(game, estimator="sampled-rows").row_sample is None
+
+
+TABLES = {
+    "frame": (lambda rows: pd.DataFrame(rows, index=np.arange(len(rows))[::-1]), np.array),
+    "sparse": (sparse.csr_matrix, lambda rows: rows.toarray()),
+    "texts": (
+        lambda rows: [json.dumps(row) for row in rows.tolist()],
+        lambda rows: np.float32([json.loads(row) for row in rows]),
+    ),
+}
+
+
+def predictor(read, finish=lambda outputs: outputs):
+    model = module()
+
+    @torch.no_grad()
+    def predict(weights, rows):
+        model.load_state_dict({key: torch.from_numpy(array) for key, array in weights.items()})
+        return finish(model(torch.from_numpy(read(rows)))).numpy()
+
+    return predict
+
+
+@pytest.mark.parametrize("kind", TABLES)
+def test_predict_gets_the_picked_rows_of_a_table(federation, kind):
+    (run, _, (inputs, labels)), (as_table, read) = federation(), TABLES[kind]
+    # With its first rows alike, any of them would pass for the others.
+    rows = np.concatenate([inputs[:1].expand(ROWS // 2, -1), inputs[ROWS // 2 :]])
+    plain, table = (
+        federations.game(run, predictor(reader), (given, labels), metric="log-loss")
+        for given, reader in [(rows, np.array), (as_table(rows), read)]
+    )
+    windows = fixed_windows([3, 700], 80)
+    assert table.sample_rows() == ROWS
+    assert table.sampled(windows)(SOME) == pytest.approx(plain.sampled(windows)(SOME), abs=1e-5)
+    assert table.tested_alone().numpy() == pytest.approx(table.scores(np.eye(7, dtype=bool)), abs=1e-5)
+
+
+def test_class_numbers_are_not_sampled(federation):
+    run, _, test = federation()
+    assert not federations.game(
+        run, predictor(np.array, lambda outputs: outputs.argmax(1)), test
+    ).sample_rows()
 
 
 def test_a_client_without_weight_keeps_its_value_of_zero(costly, tmp_path):

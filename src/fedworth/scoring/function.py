@@ -61,7 +61,10 @@ class PredictFunction(Model):
 
     def _inputs(self, batch: Batch) -> Any:
         if self.table is not None:
-            rows = getattr(self.table, "iloc", self.table)[batch.rows]
+            places = batch.rows if batch.picks is None else batch.picks.tolist()
+            if isinstance(self.table, list) and isinstance(places, list):
+                return [self.table[place] for place in places]
+            rows = getattr(self.table, "iloc", self.table)[places]
             return rows.copy() if hasattr(rows, "copy") else rows
         arrays = [tensor.numpy().copy() for tensor in batch.inputs]
         if batch.inputs.named:

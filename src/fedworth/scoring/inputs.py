@@ -31,6 +31,7 @@ class Batch:
     inputs: Inputs
     labels: Tensor
     start: int = 0  # the place of its first row in the test set
+    picks: Tensor | None = None  # the place of each row, if they were picked and do not follow each other
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -51,12 +52,13 @@ class Batch:
         return (shapes, tuple(self.inputs.named)) if self.divisible else self.start
 
     def select(self, rows: Tensor) -> Batch:
-        """Those of its rows. They have no one place in the test set."""
-        return Batch(self.inputs.map(lambda tensor: tensor[rows]), self.labels[rows])
+        picks = self.start + rows if self.picks is None else self.picks[rows]
+        return Batch(self.inputs.map(lambda tensor: tensor[rows]), self.labels[rows], picks=picks)
 
     def part(self, start: int, stop: int) -> Batch:
         inputs = self.inputs.map(lambda tensor: tensor[start:stop])
-        return Batch(inputs, self.labels[start:stop], self.start + start)
+        picks = None if self.picks is None else self.picks[start:stop]
+        return Batch(inputs, self.labels[start:stop], self.start + start, picks)
 
     def first(self, rows: int) -> Batch:
         return self.part(0, rows) if self.divisible else self
@@ -76,4 +78,5 @@ def joined(batches: list[Batch]) -> Batch:
     if not others:
         return first
     columns = [torch.cat(column) for column in zip(*(batch.inputs for batch in batches), strict=True)]
-    return Batch(first.inputs.holding(columns), torch.cat([batch.labels for batch in batches]), first.start)
+    labels, picks = torch.cat([b.labels for b in batches]), [b.picks for b in batches if b.picks is not None]
+    return Batch(first.inputs.holding(columns), labels, first.start, torch.cat(picks) if picks else None)

@@ -36,13 +36,15 @@ class RowRunner:
 
     def rows_stand_alone(self) -> bool:
         """Whether a row gives the same outputs in other company. Batch statistics or dropout prevent it."""
-        if not all(batch.divisible for batch in self._batches):
+        # Class numbers would hide a dependence on the batch wherever it turns no probed row.
+        if self.task.layout.hard or not all(batch.divisible for batch in self._batches):
             return False
-        first = self._batches[0].first(_PROBED_ROWS)
-        rows = torch.arange(len(first) // 2, len(first))
+        whole = max(self._batches, key=len)
+        rows = torch.arange(len(whole) // 2, len(whole), 1 + len(whole) // (2 * _PROBED_ROWS))
         try:
-            expected = self.outputs(first).clone()
-            return all(agree(self.outputs(b), expected[rows[places]]) for b, places in self.picked(rows))
+            expected = self.outputs(whole).clone()
+            picked = self.picked(whole.start + rows)
+            return all(agree(self.outputs(batch), expected[rows[places]]) for batch, places in picked)
         except FedworthError:
             return False
 

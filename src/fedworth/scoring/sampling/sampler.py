@@ -38,8 +38,7 @@ class RowSampler:
 
     def is_sound(self) -> bool:
         # The AUROC is extrapolated only to first order, so its stand-in must be a close one.
-        is_close = self._fits and not self._task.layout.hard
-        if not (self._metric.sums_rows or (isinstance(self._metric, Auroc) and is_close)):
+        if not (self._metric.sums_rows or (isinstance(self._metric, Auroc) and self._fits)):
             return False
         self._runner.model.load(next(self._survey.models[1:].each(self._task.device)))
         return self._runner.rows_stand_alone()
