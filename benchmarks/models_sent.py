@@ -4,7 +4,7 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
-from common import arguments
+from common import arguments, misplaced
 
 import fedworth
 from fedworth.scoring.setup import ScoringInputs
@@ -33,16 +33,6 @@ def scoring(test, sent):
     return evaluate
 
 
-def values(result):
-    return np.array(list(result.values.values()))
-
-
-def moved(found, due):
-    """The part of a pot that goes to the wrong members."""
-    paid, owed = found.clip(0), due.clip(0)
-    return np.abs(paid / paid.sum() - owed / owed.sum()).sum() / 2
-
-
 def measure(run, test, truth, seeds):
     counts, repeats, errors, held = [], 0, [], []
     for seed in range(seeds):
@@ -50,7 +40,7 @@ def measure(run, test, truth, seeds):
         result = fedworth.value(run, evaluate=scoring(test, sent), seed=seed)
         counts.append(len(sent))
         repeats += len(sent) - len(set(sent))
-        errors.append(moved(values(result), values(truth)))
+        errors.append(misplaced(result.values.values(), truth.values.values()))
         held += [
             abs(found.value - due.value) <= np.hypot(found.sampling, due.sampling) + 1e-12
             for found, due in zip(result.members, truth.members, strict=True)

@@ -281,6 +281,13 @@ def test_predict_gets_the_picked_rows_of_a_table(federation, kind):
     assert table.tested_alone().numpy() == pytest.approx(table.scores(np.eye(7, dtype=bool)), abs=1e-5)
 
 
+def test_scoring_the_clients_alone_does_not_run_the_final_model_again(federation, monkeypatch):
+    game = federations.game(*federation("masks"), metric="dice")
+    monkeypatch.setattr(sampler, "FinalControl", None)
+    assert game.sampler
+    assert game.tested_alone().numpy() == pytest.approx(game.scores(np.eye(7, dtype=bool)))
+
+
 def test_class_numbers_are_not_sampled(federation):
     run, _, test = federation()
     assert not federations.game(

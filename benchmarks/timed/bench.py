@@ -33,7 +33,7 @@ class Bench:
         return federation.record(Path(tempfile.mkdtemp(dir=self.folder)), solo=solo).path
 
     @torch.no_grad()
-    def plain_seconds(self, model, test, batch=None, models=20):
+    def plain_seconds(self, model, test, models=20):
         """For one coalition: `load_state_dict`, a forward pass and a comparison with the labels.
 
         Reading the run, building the coalition's weights and any harder metric are left out.
@@ -44,7 +44,7 @@ class Bench:
         def loop():
             for _ in range(models):
                 model.load_state_dict(state)
-                outputs = torch.cat([model(rows) for rows in inputs.split(batch or len(inputs))])
+                outputs = model(inputs)
                 (outputs.argmax(1) == labels.view(len(labels), -1)[:, 0]).float().mean().item()
 
         return seconds(loop, repeats=2) / models

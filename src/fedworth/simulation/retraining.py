@@ -20,7 +20,6 @@ from fedworth.simulation.aggregation import Aggregator
 from fedworth.simulation.federation import Federation
 from fedworth.updates import ModelBatch
 
-_STACKED_NUMBERS = 2**27
 _SCORED_TOGETHER = 32  # a batch of unrelated models costs the square of their number
 
 
@@ -50,8 +49,7 @@ class _Retraining(ModelGame):
         )
 
         numbers = sum(tensor.numel() for tensor in federation.initial.values())
-        held = room_on(federation.device) if federation.device.type == "cuda" else _STACKED_NUMBERS
-        room = max(1, held // (numbers * (2 + len(self.clients))))
+        room = max(1, room_on(federation.device) // (numbers * (2 + len(self.clients))))
         self.batch = min(federation.trainer.models_at_once, room)
         training = federation.training
         # Forward and backward, over the data of half the clients.

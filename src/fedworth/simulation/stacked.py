@@ -32,7 +32,7 @@ class StackedTrainer(Trainer):
     def train(self, jobs: Sequence[Job]) -> Iterator[State]:
         for job in jobs:
             stacks = {key: job.models[key].contiguous().to(self._device, copy=True) for key in self._keys}
-            self._descend(stacks, job.order.to(self._device))
+            self._descend(stacks, job.order)
             yield job.models | {key: stack.detach().to(job.models[key]) for key, stack in stacks.items()}
 
     @full_precision()

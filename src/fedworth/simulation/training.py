@@ -99,7 +99,7 @@ class PlainTrainer(Trainer):
             for index in range(len(job)):
                 self._module.load_state_dict({key: stack[index] for key, stack in job.models.items()})
                 with full_precision(), seeded(self._device, job.seed), refusing("Training failed", Exception):
-                    order = self._trainable(job.order).to(self._device)
+                    order = self._trainable(job.order)
                     descend(self._module.parameters(), self._batch_loss, self._data, order, self._training)
                 for key, tensor in self._module.state_dict().items():
                     trained[key][index] = tensor
@@ -137,7 +137,7 @@ def descend(
         else torch.optim.SGD(trained, training.rate, training.momentum, fused=True)
     )
     inputs, labels = data
-    for epoch in order:
+    for epoch in order.to(inputs.device):
         for rows in epoch.split(training.batch) if len(epoch) else ():
             optimizer.zero_grad()
             loss(inputs[rows], labels[rows]).backward()

@@ -58,8 +58,8 @@ def compare_scores(
     # Ties cost two more rounds of scoring, so they are looked for only where something is to explain.
     if _differences(result, plan, found, rostered, payout):
         differing, play, of_models = np.abs(saved - rows[:, 0]) > found.play, found.play.copy(), 0.0
+        coalitions = saved_coalitions(result)[differing]
         for shaken in shaken_games():
-            coalitions = saved_coalitions(result)[differing]
             again = on_saved_rows(result, Rostered(shaken, members))
             moved = [
                 again(coalitions[at : at + again.batch]) for at in range(0, len(coalitions), again.batch)

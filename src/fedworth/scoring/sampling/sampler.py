@@ -43,30 +43,35 @@ class RowSampler:
         self._runner.model.load(next(self._survey.models[1:].each(self._task.device)))
         return self._runner.rows_stand_alone()
 
-    @property
+    @cached_property
     def references(self) -> Tensor:
         """Their scores."""
-        return self._prepared[0]
+        if self._fits:
+            return self._fitted[0]
+        return torch.cat([self._on_all_rows(models) for models in self._references])
 
     @torch.no_grad()
     def scores(self, models: ModelBatch, draws: Tensor, lengths: Tensor) -> Tensor:
         """Estimates of the scores on all rows. Each model's random number says where its window starts."""
-        references, control = self._prepared
-        scores = references.new_empty(len(models), references.shape[1])
+        scores = self.references.new_empty(len(models), self.references.shape[1])
         for length in lengths.unique().tolist():
             alike = (lengths == length).nonzero().flatten()
             if length >= self.rows:
                 scores[alike] = self._on_all_rows(models[alike])
             else:
-                scores[alike] = self._signed(control.scores(models[alike], draws[alike], length))
+                scores[alike] = self._signed(self._control.scores(models[alike], draws[alike], length))
         return scores
 
     @cached_property
+    def _control(self) -> FinalControl | FittedControl:
+        if self._fits:
+            return self._fitted[1]
+        return FinalControl(self._runner, self._metric, self._survey.models[1:])
+
+    @cached_property
     @torch.no_grad()
-    def _prepared(self) -> tuple[Tensor, FinalControl | FittedControl]:
-        if not self._fits:
-            scores = torch.cat([self._on_all_rows(models) for models in self._references])
-            return scores, FinalControl(self._runner, self._metric, self._survey.models[1:])
+    def _fitted(self) -> tuple[Tensor, FittedControl]:
+        """One run of the references gives both their scores and the control."""
         rows = torch.arange(self.rows)
         outputs = torch.cat(
             [self._runner.by_row(each, rows.expand(len(each), -1)) for each in self._references]
