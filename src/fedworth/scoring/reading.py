@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
 from fedworth.errors import FedworthError, refusing
+from fedworth.run.arithmetic import seeded
 from fedworth.run.states import as_tensor, is_finite
 from fedworth.scoring.inputs import Batch, Inputs
 
@@ -22,8 +23,7 @@ def read_batches(source: Any, name: str, seed: int, next_token: bool = False) ->
     """With `next_token`, text that has no labels is its own."""
     batches, start = [], 0
     # A loader may shuffle or augment. The seed fixes that, and the caller's generator stays as it was.
-    with torch.random.fork_rng(devices=[]), refusing(f"Cannot read the {name}", Exception):
-        torch.default_generator.manual_seed(seed)
+    with seeded(torch.device("cpu"), seed), refusing(f"Cannot read the {name}", Exception):
         for given in _batches(source, next_token):
             batch = Batch(*_pair(given, name, next_token), start)
             if not comes_in_batches(source) and not batch.divisible:

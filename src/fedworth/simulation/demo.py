@@ -4,6 +4,7 @@ import numpy as np
 import torch
 
 from fedworth.architectures import perceptron
+from fedworth.run.arithmetic import seeded
 from fedworth.simulation.datasets import load_data
 from fedworth.simulation.federation import Federation
 from fedworth.simulation.splits import corrupt_labels
@@ -25,8 +26,7 @@ def demo_federation() -> Federation:
     owners[labels >= 8] = list(MEMBERS).index("specialist")
     held = {name: (inputs[owners == place], labels[owners == place]) for place, name in enumerate(MEMBERS)}
     held["noisy"] = held["noisy"][0], corrupt_labels(held["noisy"][1], 0.7, 8, rng)
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(0)
+    with seeded(torch.device("cpu"), 0):
         model = perceptron(inputs.shape[1:], data.classes)
     return Federation(
         model,

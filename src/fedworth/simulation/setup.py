@@ -10,6 +10,7 @@ from torch import nn
 from fedworth.architectures import ARCHITECTURES
 from fedworth.errors import FedworthError, choose, whole_number
 from fedworth.files import PathLike
+from fedworth.run.arithmetic import seeded
 from fedworth.scoring.reading import read_examples
 from fedworth.simulation.datasets import Data, load_data
 from fedworth.simulation.federation import SPLIT, Federation
@@ -64,8 +65,7 @@ def federate(
         inputs, labels = inputs[kept], labels[kept]
     held = {f"client-{i + 1}": part for i, part in enumerate(deal(how, (inputs, labels), clients, rng))}
 
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(seed)
+    with seeded(torch.device("cpu"), seed):
         if build:
             module = build(inputs.shape[1:], loaded.classes)
         else:
