@@ -58,7 +58,39 @@ def as_yes_or_no(inputs, labels):
     return inputs, (labels[:, None] < 2).float()
 
 
+def as_one_hot(inputs, labels):
+    return inputs, functional.one_hot(labels, CLASSES).float()
+
+
+def as_several_labels(inputs, labels):
+    """The first is often ignored."""
+    answers = (inputs[:, :3] > 0).float()
+    answers[::4, 0] = -100
+    return inputs, answers
+
+
+def loss_of_known_labels(outputs, labels):
+    return functional.binary_cross_entropy_with_logits(outputs[labels >= 0], labels[labels >= 0])
+
+
+class Squeezing(nn.Module):
+    def forward(self, inputs):
+        return inputs.squeeze()
+
+
 TASKS = {
+    "one-hot": (module, as_one_hot, functional.cross_entropy),
+    "several labels": (partial(module, 3), as_several_labels, loss_of_known_labels),
+    "squeezed": (
+        partial(module, 1, Squeezing()),
+        lambda inputs, labels: (inputs, (labels < 2).float()),
+        functional.binary_cross_entropy_with_logits,
+    ),
+    "float64": (
+        lambda: module().double(),
+        lambda inputs, labels: (inputs.double(), labels),
+        functional.cross_entropy,
+    ),
     "classes": (module, lambda *rows: rows, functional.cross_entropy),
     "probabilities": (
         partial(module, CLASSES, nn.Softmax(1)),
@@ -136,6 +168,10 @@ def test_payouts_are_within_the_precision_of_exact_ones(federation, task, metric
     [
         ("classes", "accuracy", ROWS),
         ("numbers", "absolute-error", ROWS),
+        ("one-hot", "accuracy", ROWS),
+        ("several labels", "accuracy", ROWS),
+        ("squeezed", "brier", ROWS),
+        ("float64", "log-loss", ROWS),
         ("tokens", "accuracy", ROWS // 2 // 40),
         ("masks", "iou", ROWS // 40),
     ],
@@ -175,6 +211,23 @@ def test_rows_of_several_lengths_are_sampled_as_they_are(federation):
     game, windows = federations.game(run, model, ragged, metric="log-loss"), len(labels) // 40
     estimates = game.sampled(fixed_windows(range(windows), 40))(SOME[:1].repeat(windows, axis=0))
     assert estimates.mean() == pytest.approx(game(SOME[:1])[0], abs=1e-5)
+
+
+def test_a_causal_model_is_sampled_with_its_masks_and_shifted_labels(tmp_path):
+    from transformers import GPT2Config, GPT2LMHeadModel
+
+    torch.manual_seed(0)
+    model = GPT2LMHeadModel(GPT2Config(vocab_size=11, n_positions=6, n_embd=8, n_layer=1, n_head=2))
+    initial = dict(model.named_parameters())
+    sent = {c: {key: t.detach() + 0.1 * torch.randn_like(t) for key, t in initial.items()} for c in CLIENTS}
+    weights = dict.fromkeys(CLIENTS, 1)
+    trained = federations.Trained(model, initial, [(sent, weights, federations.mean(sent, weights))])
+    tokens, lengths = torch.randint(11, (330, 6)), torch.randint(1, 7, (330, 1))
+    test = {"input_ids": tokens, "attention_mask": (torch.arange(6) < lengths).long()}
+    game, windows = federations.game(trained.record(tmp_path / "run"), model, test, metric="log-loss"), 8
+    estimates = game.sampled(fixed_windows(range(windows), 80)).scores(SOME[:1].repeat(windows, axis=0))
+    assert estimates[:, 0].std() > 0
+    assert estimates.mean(axis=0) == pytest.approx(game.scores(SOME[:1])[0], abs=1e-5)
 
 
 def test_a_smaller_gain_or_precision_takes_more_rows_and_the_rare_sizes_take_most():
@@ -346,6 +399,15 @@ def rescore(result, federation):
 def test_a_saved_result_verifies_against_the_run(federation, result, tmp_path):
     result.save(tmp_path / "result.json")
     assert rescore(tmp_path / "result.json", federation).largest_difference == 0
+
+
+def test_instalments_on_sampled_rows_are_saved_and_rescored(federation, tmp_path):
+    policy = Policy(estimator="sampled-rows", metric="log-loss")
+    first, second = (fedworth.value(*federation(), rounds=rounds, policy=policy) for rounds in (1, 2))
+    assert None not in (first.row_sample, second.row_sample)
+    fedworth.pay(second, 100, earlier=[fedworth.pay(first, 50)]).save(tmp_path / "payout.json")
+    checked = rescore(tmp_path / "payout.json", federation)
+    assert (checked.largest_difference, checked.payout.total, checked.notes) == (0, 150, ())
 
 
 def test_payees_of_several_ids_with_solo_runs_are_valued_and_verified(tmp_path):
