@@ -15,6 +15,7 @@ PARTS = {
     "models": (first_calls.HEADINGS, first_calls.rows),
     "resnet": (first_calls.HEADINGS, first_calls.resnet),
     "options": (SIZES, valuing.options),
+    "cut-off": (SIZES, valuing.cut_off),
     "retraining": (SIZES, retraining.rows),
     "recording": (SIZES, recording.rows),
     "commands": (SIZES, commands.rows),

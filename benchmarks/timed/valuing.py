@@ -5,6 +5,7 @@ from unittest.mock import patch
 from models import layers
 from torch import nn
 
+import fedworth
 from fedworth.estimators import ESTIMATORS
 from fedworth.scoring.metrics import METRICS
 from fedworth.simulation import Federation, Training, federate
@@ -34,6 +35,15 @@ def options(bench):
         bench.mnist, "dirichlet-0.5", 30, training=Training(epochs=1, rate=0.1), device=bench.device
     )
     yield "30 clients, default settings", LEAD, "", bench.lead(crowd, bench.recorded(crowd), turns=1)
+
+
+def cut_off(bench):
+    path = bench.recorded(bench.large())
+    quick = fedworth.value(path, device=bench.device).shares
+    with patch("fedworth.scoring.perceptron.scorer.SMALL_JOB", float("inf")):
+        whole = fedworth.value(path, device=bench.device).shares
+    moved = max(abs(whole[client] - share) for client, share in quick.items())
+    yield "The cut-off basis", "The most that a share moves", "", f"{moved:.5f}"
 
 
 def _as_regression(federation):
